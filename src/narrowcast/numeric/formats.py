@@ -1,0 +1,113 @@
+"""The table of number formats. Everything else derives its facts from these rows."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
+from typing import Any, Literal
+
+import numpy as np
+
+from narrowcast.errors import UsageError
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Format:
+    """A number format. Rows are unique, so compare them with `is`."""
+
+    name: str
+    kind: Literal["float", "int", "uint"]
+    bits: int
+    mantissa_bits: int = 0  # stored ones, without the leading 1
+    bias: int = 0
+    # ieee: infinities and NaNs. fn: no infinity, all ones is NaN. fnuz: negative zero is the NaN.
+    specials: Literal["ieee", "fn", "fnuz"] = "ieee"
+    aliases: tuple[str, ...] = ()  # the first one goes into default file names
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return format_of, (self.name,)
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def itemsize(self) -> int:
+        return self.bits // 8
+
+    @property
+    def short_name(self) -> str:
+        return self.aliases[0] if self.aliases else self.name
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """The NumPy type. This may import ml_dtypes, which is slow: file paths avoid it."""
+        home = np if hasattr(np, self.name) else import_module("ml_dtypes")
+        return np.dtype(getattr(home, self.name))
+
+    @cached_property
+    def max(self) -> float:
+        """The largest finite value; an exact `int` for integer formats."""
+        if not self.is_float:
+            return (1 << (self.bits - (self.kind == "int"))) - 1
+        reserved = {"ieee": 1 << self.mantissa_bits, "fn": 1, "fnuz": 0}[self.specials]
+        exponent, fraction = divmod((1 << (self.bits - 1)) - 1 - reserved, 1 << self.mantissa_bits)
+        return (1 + fraction / 2.0**self.mantissa_bits) * 2.0 ** (exponent - self.bias)
+
+    @cached_property
+    def min(self) -> float:
+        """The most negative finite value."""
+        return {"float": -self.max, "int": -self.max - 1, "uint": 0}[self.kind]
+
+    @property
+    def smallest_normal(self) -> float:
+        return 2.0 ** (1 - self.bias)
+
+    @property
+    def smallest_subnormal(self) -> float:
+        return 2.0 ** (1 - self.bias - self.mantissa_bits)
+
+    @property
+    def roundoff(self) -> float:
+        """The largest relative error of rounding a value in the normal range to nearest."""
+        return 2.0 ** -(self.mantissa_bits + 1)
+
+
+FLOAT64 = Format("float64", "float", 64, 52, 1023, aliases=("fp64", "f64", "double"))
+FLOAT32 = Format("float32", "float", 32, 23, 127, aliases=("fp32", "f32", "single", "float"))
+FLOAT16 = Format("float16", "float", 16, 10, 15, aliases=("fp16", "f16", "half"))
+BFLOAT16 = Format("bfloat16", "float", 16, 7, 127, aliases=("bf16",))
+INT64 = Format("int64", "int", 64, aliases=("int64", "i64", "long"))
+INT32 = Format("int32", "int", 32, aliases=("int32", "i32"))
+
+FORMATS = (
+    FLOAT64,
+    FLOAT32,
+    FLOAT16,
+    BFLOAT16,
+    Format("float8_e4m3fn", "float", 8, 3, 7, "fn", ("e4m3fn", "e4m3", "fp8_e4m3", "f8_e4m3")),
+    Format("float8_e4m3fnuz", "float", 8, 3, 8, "fnuz", ("e4m3fnuz",)),
+    Format("float8_e5m2", "float", 8, 2, 15, "ieee", ("e5m2", "fp8_e5m2", "f8_e5m2")),
+    Format("float8_e5m2fnuz", "float", 8, 2, 16, "fnuz", ("e5m2fnuz",)),
+    INT64,
+    INT32,
+    Format("int16", "int", 16, aliases=("int16", "i16")),
+    Format("int8", "int", 8),
+    Format("uint64", "uint", 64),
+    Format("uint32", "uint", 32),
+    Format("uint16", "uint", 16),
+    Format("uint8", "uint", 8),
+)
+BY_NAME = {name: row for row in FORMATS for name in (row.name, *row.aliases)}
+
+
+def format_of(spec: object) -> Format:
+    """Look up a format by any of its names, in any case, or by a NumPy or ml_dtypes type."""
+    if isinstance(spec, Format):
+        return spec
+    name = np.dtype(spec).name if isinstance(spec, type | np.dtype) else str(spec)
+    if found := BY_NAME.get(name.strip().lower().removeprefix("torch.")):
+        return found
+    raise UsageError(f"unknown type {name!r}; choose from {', '.join(f.name for f in FORMATS)}")

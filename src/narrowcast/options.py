@@ -1,0 +1,97 @@
+"""What the user asked for, checked once and handed to every format."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy.typing as npt
+
+from narrowcast.errors import InputError, UsageError
+from narrowcast.numeric.formats import BFLOAT16, FLOAT16, FORMATS, INT64, Format, format_of
+from narrowcast.numeric.modes import Overflow, Rounding
+from narrowcast.storage.progress import Progress, silent
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+Sample = Path | Mapping[str, npt.ArrayLike] | npt.NDArray[Any]
+Targets = Mapping[Format, Format]  # from a source format to the one that it should become
+
+DEFAULT_TOLERANCES = {FLOAT16: 1e-2, BFLOAT16: 5e-2}
+WIDE_TOLERANCE = 1e-3  # for float32 and integer targets
+
+
+def parse_targets(specs: Iterable[object]) -> Targets:
+    """Read `TYPE` and `FROM:TYPE` entries. `keep` gives no target at all."""
+    general: dict[Format, Format] = {}
+    specific: dict[Format, Format] = {}
+    for spec in specs:
+        if isinstance(spec, str) and spec.lower() == "keep":
+            continue
+        if isinstance(spec, str) and ":" in spec:
+            source, target = map(format_of, spec.split(":", 1))
+            chosen, sources = specific, [source]
+        else:
+            target = format_of(spec)
+            # 8-bit floats are the codes of a quantized model: they move only when named.
+            floats = [row for row in FORMATS if row.is_float and row.bits > 8]
+            chosen, sources = general, floats if target.is_float else [INT64]
+        for source in sources:
+            if source.is_float and not target.is_float:
+                raise UsageError(f"{source} to {target} is quantization, which is not supported")
+            if chosen.setdefault(source, target) is not target:
+                raise UsageError(f"two targets for {source}: {chosen[source]} and {target}")
+    return general | specific
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The options of `convert`, `inspect` and `compare`. The API documents each."""
+
+    targets: Targets = field(default_factory=dict)
+    inputs: tuple[Sample, ...] = ()
+    tolerance: float | None = None
+    verify: bool = True
+    io: Literal["keep", "convert"] = "keep"
+    weights_only: bool = False
+    keep: tuple[str, ...] = ()
+    keep_op: tuple[str, ...] = ()
+    force: tuple[str, ...] = ()
+    rounding: Rounding = "nearest-even"
+    overflow: Overflow | None = None  # None: what does not fit stays wide
+    seed: int = 0
+    layout: str | None = None
+    dtype: Format | None = None  # of a raw buffer or a void .npy
+    shape: tuple[int, ...] | None = None  # of a raw buffer
+    accumulate: Format | None = None
+    plan: "tuple[Mapping[str, Any], ...] | None" = None  # the decisions of a report to replay
+    provider: str | None = None
+    trace: bool = False  # also record each node's range and error, for a page
+    overwrite: bool = False
+    executor: "Executor | None" = None
+    progress: Progress = silent
+
+    def target_of(self, source: Format | None) -> Format | None:
+        """The format that `source` should become, or None if it is to stay."""
+        target = self.targets.get(source) if source else None
+        return None if target is source else target
+
+    @property
+    def allowed_error(self) -> float:
+        if self.tolerance is not None:
+            return self.tolerance
+        defaults = (DEFAULT_TOLERANCES.get(to, WIDE_TOLERANCE) for to in self.targets.values())
+        return max(defaults, default=DEFAULT_TOLERANCES[FLOAT16])
+
+
+def matching(globs: Iterable[str], names: Iterable[str], option: str) -> set[str]:
+    """The names that match any glob. A glob that matches nothing is a mistake, so it is refused."""
+    known, found = set(names), set[str]()
+    for glob in globs:
+        hits = {name for name in known if name == glob or fnmatchcase(name, glob)}
+        if not hits:
+            raise InputError(f"{option} {glob!r} matches nothing; `inspect` lists the tensors")
+        found |= hits
+    return found

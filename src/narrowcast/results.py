@@ -1,0 +1,92 @@
+"""What a job found and did, as plain data. `narrowcast.report` renders it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """The type given to one stored tensor, one type variable of a node, or one input or output."""
+
+    kind: Literal["tensor", "node", "input", "output"]
+    name: str
+    before: str
+    after: str
+    reason: str = ""  # why it kept its type, or why it moved against the rules
+    op: str = ""
+    variable: str = ""  # which of the node's types, such as T1
+    elements: int = 0  # of a stored tensor
+    heavy: bool = False  # a MatMul-like node
+
+    @property
+    def converted(self) -> bool:
+        return self.before != self.after
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    """How far one output or tensor is from its reference."""
+
+    name: str
+    error: float  # relative L2; infinite where shapes, NaNs or infinities differ
+    centered_error: float | None = None  # the same, less the mean along the last axis
+    top1_agreement: float | None = None
+    problem: str = ""  # what makes the error infinite
+
+
+@dataclass(frozen=True, slots=True)
+class TracePoint:
+    """One node's output, in the order of execution."""
+
+    name: str
+    op: str
+    type: str
+    peak: float  # the largest finite magnitude in the reference
+    error: float | None = None  # relative L2, estimated from a sample of the elements
+
+
+@dataclass(frozen=True)
+class Verification:
+    status: Literal["passed", "failed", "skipped"]
+    reason: str = ""  # why it was skipped or failed
+    inputs: Literal["given", "made-up"] | None = None
+    batches: int = 0
+    tolerance: float | None = None
+    outputs: list[Difference] = field(default_factory=list)
+    trace: list[TracePoint] = field(default_factory=list)
+
+
+@dataclass
+class Report:
+    """The result of `convert`."""
+
+    format: str
+    source: Path | None  # None for a model in memory
+    destination: Path | None  # None if nothing was written
+    size_before: int  # bytes, all files together
+    size_after: int
+    decisions: list[Decision]  # one for everything that a target applies to
+    verification: Verification | None = None  # None for files that cannot be run
+    notes: list[str] = field(default_factory=list)  # whole sentences that the user should read
+    settings: dict[str, Any] = field(default_factory=dict)  # the options that a replay needs
+    model: Any = field(default=None, repr=False)  # the new onnx.ModelProto, if one was given
+
+    @property
+    def verified(self) -> bool:
+        return self.verification is not None and self.verification.status == "passed"
+
+
+@dataclass
+class Comparison:
+    """The result of `compare`."""
+
+    first: Path | None
+    second: Path | None
+    tolerance: float
+    differences: list[Difference]
+    passed: bool
+    method: str = ""  # how two models were run, and on what
+    first_divergence: TracePoint | None = None
+    trace: list[TracePoint] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)

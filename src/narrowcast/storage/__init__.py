@@ -1,0 +1,1 @@
+"""Tensors as places in files, chunked streaming, and output that appears whole."""
