@@ -1,5 +1,6 @@
 """What the user asked for, checked once and handed to every format."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -10,7 +11,8 @@ import numpy.typing as npt
 
 from narrowcast.errors import InputError, UsageError
 from narrowcast.numeric.formats import BFLOAT16, FLOAT16, FORMATS, INT64, Format, format_of
-from narrowcast.numeric.modes import Overflow, Rounding
+from narrowcast.numeric.modes import Mode, Overflow, Rounding
+from narrowcast.results import Decision
 from narrowcast.storage.progress import Progress, silent
 
 if TYPE_CHECKING:
@@ -66,12 +68,19 @@ class Options:
     dtype: Format | None = None  # of a raw buffer or a void .npy
     shape: tuple[int, ...] | None = None  # of a raw buffer
     accumulate: Format | None = None
-    plan: "tuple[Mapping[str, Any], ...] | None" = None  # the decisions of a report to replay
+    plan: tuple[Decision, ...] | None = None  # the decisions of a report, to replay
     provider: str | None = None
     trace: bool = False  # also record each node's range and error, for a page
     overwrite: bool = False
     executor: "Executor | None" = None
     progress: Progress = silent
+
+    def __post_init__(self) -> None:
+        Mode(self.rounding, self.overflow or "raise")
+        if self.io not in ("keep", "convert"):
+            raise UsageError(f"unknown io {self.io!r}; choose from keep, convert")
+        if self.tolerance is not None and not 0 <= self.tolerance < math.inf:
+            raise UsageError(f"the tolerance must be finite and not negative, not {self.tolerance}")
 
     def target_of(self, source: Format | None) -> Format | None:
         """The format that `source` should become, or None if it is to stay."""

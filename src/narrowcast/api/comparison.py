@@ -1,0 +1,67 @@
+"""`narrowcast.compare`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from narrowcast.api.arguments import Inputs, PathLike, refuse_foreign, samples
+from narrowcast.api.formats import ONNX, TENSORS, file_errors, handler_of
+from narrowcast.api.reporting import ReportFile
+from narrowcast.api.tensor_comparison import compare_tensors
+from narrowcast.errors import UsageError
+from narrowcast.numeric.formats import format_of
+from narrowcast.options import Options
+from narrowcast.results import Comparison
+from narrowcast.storage.progress import Progress, silent
+
+if TYPE_CHECKING:
+    import onnx
+
+
+def compare(
+    a: "PathLike | onnx.ModelProto",
+    b: "PathLike | onnx.ModelProto",
+    *,
+    inputs: Inputs = None,
+    tolerance: float | None = None,
+    provider: str | None = None,
+    dtype: object = None,
+    shape: Sequence[int] | None = None,
+    report: PathLike | None = None,
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> Comparison:
+    """Measure how far `b` is from the reference `a`.
+
+    Two ONNX models are run and their outputs compared; anything else is compared tensor by tensor.
+    A difference past the tolerance is a result, not an error: see `Comparison.passed`.
+    """
+    options = Options(
+        inputs=samples(inputs),
+        tolerance=tolerance,
+        provider=provider,
+        dtype=None if dtype is None else format_of(dtype),
+        shape=None if shape is None else tuple(shape),
+        progress=progress,
+    )
+    sides: list[Any] = [Path(x) if isinstance(x, str | os.PathLike) else x for x in (a, b)]
+    with file_errors(sides[0]):
+        handlers = [handler_of(x) if isinstance(x, Path) else ONNX for x in sides]
+        paths = [(x, h) for x, h in zip(sides, handlers, strict=True) if isinstance(x, Path)]
+        protected = (file for path, h in paths for file in (path, *h.module.files(path)))
+        report_file = ReportFile.at(report, protected, overwrite)
+        if handlers == [ONNX, ONNX]:
+            from narrowcast.onnx.comparison import compare_models
+
+            refuse_foreign(options, ONNX)
+            result = compare_models(sides[0], sides[1], options)
+        elif len(paths) == len(sides):
+            refuse_foreign(options, TENSORS, allowed={"tolerance"})
+            first, second = (handler.module.tensors(path, options) for path, handler in paths)
+            result = compare_tensors(first, second, options)
+        else:
+            raise UsageError("a model in memory can be compared only with another ONNX model")
+        result.first, result.second = (x if isinstance(x, Path) else None for x in sides)
+        report_file.write(result)
+    return result

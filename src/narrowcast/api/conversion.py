@@ -1,0 +1,161 @@
+"""`narrowcast.convert`."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from narrowcast.api.arguments import Inputs, Names, PathLike, refuse_foreign, samples, several
+from narrowcast.api.formats import (
+    ONNX,
+    PNNX,
+    Handler,
+    default_destination,
+    file_errors,
+    handler_named,
+    handler_of,
+)
+from narrowcast.api.reporting import ReportFile
+from narrowcast.errors import ToleranceError, UsageError
+from narrowcast.numeric.formats import format_of
+from narrowcast.numeric.modes import Overflow, Rounding
+from narrowcast.options import Options, parse_targets
+from narrowcast.report.document import read_plan
+from narrowcast.results import Report
+from narrowcast.storage.progress import Progress, silent
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+    import onnx
+
+# What a plan records beside its decisions, with the defaults that give way to it.
+SETTINGS = {
+    "to": ["float16"],
+    "io": "keep",
+    "weights_only": False,
+    "rounding": "nearest-even",
+    "overflow": None,
+}
+
+
+def convert(
+    src: "PathLike | onnx.ModelProto",
+    dst: PathLike | None = None,
+    *,
+    to: object = "float16",
+    inputs: Inputs = None,
+    tolerance: float | None = None,
+    verify: bool = True,
+    io: Literal["keep", "convert"] = "keep",
+    weights_only: bool = False,
+    keep: Names = None,
+    keep_op: Names = None,
+    force: Names = None,
+    rounding: Rounding = "nearest-even",
+    overflow: Overflow | None = None,
+    seed: int = 0,
+    layout: str | None = None,
+    dtype: object = None,
+    shape: Sequence[int] | None = None,
+    accumulate: object = None,
+    plan: PathLike | None = None,
+    report: PathLike | None = None,
+    overwrite: bool = False,
+    executor: "Executor | None" = None,
+    progress: Progress = silent,
+) -> Report:
+    """Convert a model, a tensor file or a checkpoint folder. Keywords mirror the command's options.
+
+    The source is never changed, and the output appears whole or not at all. An `onnx.ModelProto`
+    comes back converted as `Report.model`, and is written only if `dst` is given.
+
+    Raises `ToleranceError`, with the report on it, if the result misses the tolerance. It is then
+    written only if `force` caused the miss.
+    """
+    names = [spec if isinstance(spec, str) else format_of(spec).name for spec in several(to)]
+    settings = dict(zip(SETTINGS, (names, io, weights_only, rounding, overflow), strict=True))
+    with file_errors(dst or src):
+        decisions = None
+        if plan is not None:
+            planned, decisions = read_plan(Path(plan))
+            settings = _replayed(settings, planned, Path(plan))
+        options = Options(
+            targets=parse_targets(settings["to"]),
+            **{name: value for name, value in settings.items() if name != "to"},
+            inputs=samples(inputs),
+            tolerance=tolerance,
+            verify=verify,
+            keep=several(keep),
+            keep_op=several(keep_op),
+            force=several(force),
+            seed=seed,
+            layout=layout,
+            dtype=None if dtype is None else format_of(dtype),
+            shape=None if shape is None else tuple(shape),
+            accumulate=None if accumulate is None else format_of(accumulate),
+            plan=decisions,
+            overwrite=overwrite,
+            executor=executor,
+            progress=progress,
+        )
+        return _run(src, None if dst is None else Path(dst), options, settings, report)
+
+
+def _replayed(asked: dict[str, Any], planned: dict[str, Any], plan: Path) -> dict[str, Any]:
+    for name, default in SETTINGS.items():
+        if asked[name] not in (default, planned.get(name, default)):
+            flag = name.replace("_", "-")
+            raise UsageError(f"{plan}: made with another --{flag}; leave that option out")
+    return {name: planned.get(name, default) for name, default in SETTINGS.items()}
+
+
+def _run(
+    src: Any, dst: Path | None, options: Options, settings: dict[str, Any], path: PathLike | None
+) -> Report:
+    source = Path(src) if isinstance(src, str | os.PathLike) else None
+    handler = handler_of(source) if source else ONNX
+    refuse_foreign(options, handler)
+    if source and not dst:
+        dst = default_destination(source, handler, _label(options))
+    if dst:
+        _refuse_other_format(handler, dst)
+    report_file = ReportFile.at(path, _protected(handler, source, dst, path), options.overwrite)
+    options = replace(options, trace=report_file.is_page)
+    miss = None
+    try:
+        if source and dst:
+            result = handler.module.convert(source, dst, options)
+        else:
+            from narrowcast.onnx import convert_proto
+
+            result = convert_proto(src, dst, options)
+    except ToleranceError as error:
+        assert isinstance(error.report, Report)
+        result, miss = error.report, error
+    result.settings = settings
+    report_file.write(result)
+    if miss:
+        raise miss
+    return result
+
+
+def _label(options: Options) -> str:
+    targets = dict.fromkeys(target.short_name for target in options.targets.values())
+    return "-".join(targets) or "copy"
+
+
+def _refuse_other_format(handler: Handler, destination: Path) -> None:
+    named = handler_named(destination)
+    if named and named is not handler and (handler, named) != (PNNX, ONNX):
+        raise UsageError(f"{destination}: {handler.title} cannot be written as {named.title}")
+
+
+def _protected(
+    handler: Handler, source: Path | None, destination: Path | None, report: PathLike | None
+) -> Iterable[Path]:
+    if report is not None and destination and Path(report).resolve() == destination.resolve():
+        raise UsageError(f"{destination}: named both as the output and as the report")
+    if source:
+        yield from (source, *handler.module.files(source))

@@ -1,0 +1,35 @@
+"""`narrowcast compare`."""
+
+from typing import Any
+
+import click
+
+from narrowcast.cli import shared
+
+
+@click.command("compare")
+@click.argument("a")
+@click.argument("b")
+@shared.inputs_option
+@shared.tolerance_option
+@click.option("--provider", metavar="NAME", help="Run B on this onnxruntime provider, unemulated.")
+@shared.dtype_option
+@shared.shape_option
+@shared.report_option
+@shared.overwrite_option
+def compare_command(**arguments: Any) -> None:
+    """Measure how far B is from A.
+
+    Two ONNX models are run, with real 16-bit rounding. Other files are compared tensor by tensor.
+    The exit status is 1 past the tolerance.
+    """
+    from narrowcast.api.comparison import compare
+    from narrowcast.report import summary
+
+    with shared.progress_bar() as progress:
+        result = compare(**arguments, progress=progress)
+    click.echo(summary.comparison(result))
+    if not result.passed:
+        raise click.ClickException(
+            f"B is not within the tolerance of {result.tolerance:g}; --tolerance sets it"
+        )
