@@ -1,0 +1,37 @@
+"""Conversion of raw little-endian buffers, for callers that stream files."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from narrowcast.numeric.formats import Format
+from narrowcast.numeric.kernels import converter
+from narrowcast.numeric.modes import Mode
+
+Buffer: TypeAlias = bytes | bytearray | memoryview | npt.NDArray[Any]
+
+
+class Counts(NamedTuple):
+    overflowed: int
+
+
+def convert_buffer(
+    data: Buffer, source: Format, out: Buffer, target: Format, mode: Mode, start: int = 0
+) -> Counts:
+    """Convert `data` into the front of `out`, on this thread and without the GIL.
+
+    No value raises: under "raise", the caller does so from the counts. `start` is the index of
+    the first value in its tensor, which makes stochastic rounding the same however it is cut up.
+    """
+    values, results = np.frombuffer(data, np.uint8), np.frombuffer(out, np.uint8)
+    count = values.size // source.itemsize
+    assert results.flags.writeable and results.size >= count * target.itemsize
+    kernel = converter(source, target, mode)
+    totals = kernel(values.ctypes.data, results.ctypes.data, count, stream_key(mode.seed) + start)
+    return Counts(getattr(totals, "overflowed", 0))
+
+
+def stream_key(seed: int) -> int:
+    """Where a seed starts in the random stream. Nearby seeds start far apart."""
+    return seed * 0xD1342543DE82EF95 % 2**64

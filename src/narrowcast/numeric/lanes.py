@@ -1,0 +1,153 @@
+"""Vectors that read like NumPy arrays, but whose operators emit LLVM instructions."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+from llvmlite import ir
+
+Operand: TypeAlias = "Lanes | float"
+
+FLOAT_TYPES = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
+INDEX = ir.IntType(32)
+# Instructions by the kinds of their operand and result. LLVM's integers carry no sign.
+WIDENING = {"f": "fpext", "i": "sext", "u": "zext", "b": "zext"}
+TO_FLOAT = {"i": "sitofp", "u": "uitofp"}
+COMPARISON = {"f": "fcmp_ordered", "i": "icmp_signed", "u": "icmp_unsigned"}
+
+
+def unsigned(bits: int) -> np.dtype[Any]:
+    return np.dtype(f"uint{bits}")
+
+
+def vector_type(dtype: np.dtype[Any], width: int) -> ir.VectorType:
+    if dtype.kind == "f":
+        return ir.VectorType(FLOAT_TYPES[dtype.itemsize], width)
+    return ir.VectorType(ir.IntType(1 if dtype.kind == "b" else 8 * dtype.itemsize), width)
+
+
+@dataclass(frozen=True)
+class Splat(ir.Value):  # type: ignore[misc]
+    """A constant vector. llvmlite's own spells out every lane, which slows each build."""
+
+    type: ir.VectorType
+    number: float
+
+    def get_reference(self) -> str:
+        return f"splat ({self.type.element(self.number)})"
+
+
+@dataclass(frozen=True, eq=False)
+class Lanes:
+    """One vector. A Python number beside it takes its type, and stands in every lane."""
+
+    builder: ir.IRBuilder
+    value: ir.Value
+    dtype: np.dtype[Any]
+
+    @property
+    def width(self) -> int:
+        return int(self.value.type.count)
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.dtype.itemsize
+
+    def like(self, operand: Operand) -> "Lanes":
+        if isinstance(operand, Lanes):
+            return operand
+        return self._holding(Splat(self.value.type, operand))
+
+    def view(self, dtype: npt.DTypeLike) -> "Lanes":
+        return self._retyped("bitcast", np.dtype(dtype))
+
+    def astype(self, dtype: npt.DTypeLike) -> "Lanes":
+        new = np.dtype(dtype)
+        if new.kind == "f" and self.dtype.kind != "f":
+            return self._retyped(TO_FLOAT[self.dtype.kind], new)
+        if new.itemsize < self.dtype.itemsize:
+            return self._retyped("fptrunc" if new.kind == "f" else "trunc", new)
+        return self._retyped(WIDENING[self.dtype.kind], new)
+
+    def __add__(self, other: Operand) -> "Lanes":
+        return self._arithmetic("add", other)
+
+    def __sub__(self, other: Operand) -> "Lanes":
+        return self._arithmetic("sub", other)
+
+    def __rsub__(self, other: float) -> "Lanes":
+        return self.like(other) - self
+
+    def __mul__(self, other: Operand) -> "Lanes":
+        return self._arithmetic("mul", other)
+
+    def __and__(self, other: Operand) -> "Lanes":
+        return self._arithmetic("and_", other)
+
+    def __or__(self, other: Operand) -> "Lanes":
+        return self._arithmetic("or_", other)
+
+    def __xor__(self, other: Operand) -> "Lanes":
+        return self._arithmetic("xor", other)
+
+    def __lshift__(self, other: Operand) -> "Lanes":
+        return self._arithmetic("shl", other)
+
+    def __rshift__(self, other: Operand) -> "Lanes":
+        return self._arithmetic("lshr", other)
+
+    def __invert__(self) -> "Lanes":
+        return self ^ -1
+
+    def __lt__(self, other: Operand) -> "Lanes":
+        return self._comparison("<", other)
+
+    def __le__(self, other: Operand) -> "Lanes":
+        return self._comparison("<=", other)
+
+    def __gt__(self, other: Operand) -> "Lanes":
+        return self._comparison(">", other)
+
+    def __ge__(self, other: Operand) -> "Lanes":
+        return self._comparison(">=", other)
+
+    def equals(self, other: Operand) -> "Lanes":
+        return self._comparison("==", other)
+
+    def minimum(self, other: Operand) -> "Lanes":
+        return self.replaced(self > other, other)
+
+    def maximum(self, other: Operand) -> "Lanes":
+        return self.replaced(self < other, other)
+
+    def replaced(self, mask: "Lanes", other: Operand) -> "Lanes":
+        """These lanes, with `other` wherever the mask is set."""
+        return self._holding(self.builder.select(mask.value, self.like(other).value, self.value))
+
+    def leading_zeros(self) -> "Lanes":
+        zero_is_poison = ir.Constant(ir.IntType(1), False)
+        signature = ir.FunctionType(self.value.type, [self.value.type, zero_is_poison.type])
+        name = f"llvm.ctlz.v{self.width}i{self.bits}"
+        function = self.builder.module.declare_intrinsic(name, fnty=signature)
+        return self._holding(self.builder.call(function, [self.value, zero_is_poison]))
+
+    def shuffled(self, positions: list[int]) -> "Lanes":
+        order = ir.Constant(ir.VectorType(INDEX, len(positions)), positions)
+        return self._holding(self.builder.shuffle_vector(self.value, self.value, order))
+
+    def _holding(self, value: ir.Value) -> "Lanes":
+        return Lanes(self.builder, value, self.dtype)
+
+    def _retyped(self, instruction: str, dtype: np.dtype[Any]) -> "Lanes":
+        value = getattr(self.builder, instruction)(self.value, vector_type(dtype, self.width))
+        return Lanes(self.builder, value, dtype)
+
+    def _arithmetic(self, instruction: str, other: Operand) -> "Lanes":
+        emit = getattr(self.builder, f"f{instruction}" if self.dtype.kind == "f" else instruction)
+        return self._holding(emit(self.value, self.like(other).value))
+
+    def _comparison(self, relation: str, other: Operand) -> "Lanes":
+        emit = getattr(self.builder, COMPARISON[self.dtype.kind])
+        mask = emit(relation, self.value, self.like(other).value)
+        return Lanes(self.builder, mask, np.dtype(bool))

@@ -1,0 +1,132 @@
+"""The loop that every kernel shares: whole vectors first, then the rest one value at a time."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+from llvmlite import ir
+
+from narrowcast.numeric.cpu import Cpu
+from narrowcast.numeric.lanes import INDEX, Lanes, vector_type
+
+Combine = Callable[[Lanes, Lanes], Lanes]
+Step = Callable[["Loop"], None]  # emits what a kernel does with one vector
+
+WORD = ir.IntType(64)
+POINTER = ir.PointerType()
+ENTRY = "kernel"
+# source, destination, count, key of the random stream, totals
+SIGNATURE = ir.FunctionType(ir.VoidType(), [POINTER, POINTER, WORD, WORD, POINTER])
+
+
+class Loop:
+    """What a step can do in one round of the loop."""
+
+    def __init__(self, builder: ir.IRBuilder, index: ir.Value, width: int, cpu: Cpu) -> None:
+        self.cpu = cpu
+        self._builder, self._index, self._width = builder, index, width
+        self._source, self._destination, _, self._key, _ = builder.function.args
+        self._totals: dict[str, tuple[ir.Value, np.dtype[Any], Combine]] = {}
+
+    def load(self, dtype: npt.DTypeLike) -> Lanes:
+        vector = vector_type(np.dtype(dtype), self._width)
+        value = self._builder.load(self._place(self._source, vector), align=1, typ=vector)
+        return Lanes(self._builder, value, np.dtype(dtype))
+
+    def store(self, lanes: Lanes) -> None:
+        self._builder.store(lanes.value, self._place(self._destination, lanes.value.type), align=1)
+
+    def positions(self) -> Lanes:
+        """Each lane's index, plus the kernel's key."""
+        vector = ir.VectorType(WORD, self._width)
+        first = self._builder.add(self._index, self._key)
+        seeded = self._builder.insert_element(vector(ir.Undefined), first, INDEX(0))
+        spread = Lanes(self._builder, seeded, np.dtype(np.uint64)).shuffled([0] * self._width)
+        return spread + Lanes(self._builder, vector(list(range(self._width))), spread.dtype)
+
+    def branch(self, mask: Lanes, rare: Callable[[], None], usual: Callable[[], None]) -> None:
+        """Run `rare` if any lane of the mask is set, and `usual` otherwise."""
+        packed = self._builder.bitcast(mask.value, ir.IntType(self._width))
+        is_rare = self._builder.icmp_unsigned("!=", packed, packed.type(0))
+        with self._builder.if_else(is_rare, likely=False) as blocks:
+            for block, emit in zip(blocks, (rare, usual), strict=True):
+                with block:
+                    emit()
+
+    def total(self, name: str, lanes: Lanes, combine: Combine, initial: float) -> None:
+        """Fold the lanes into a result that the kernel hands back under this name."""
+        if name not in self._totals:
+            with self._builder.goto_entry_block():
+                slot = self._builder.alloca(lanes.value.type)
+                self._builder.store(lanes.like(initial).value, slot)
+            self._totals[name] = slot, lanes.dtype, combine
+        self._builder.store(combine(self._running(name), lanes).value, self._totals[name][0])
+
+    def sum(self, name: str, lanes: Lanes) -> None:
+        self.total(name, lanes, Lanes.__add__, 0)
+
+    def count(self, name: str, mask: Lanes) -> None:
+        self.sum(name, mask.astype(np.uint32))
+
+    def results(self) -> dict[str, tuple[Lanes, Combine]]:
+        """Each total, folded into one 64-bit lane."""
+        results = {}
+        for name, (_, dtype, combine) in self._totals.items():
+            lanes = self._running(name).astype(f"{dtype.kind}8")
+            while half := lanes.width // 2:
+                low, high = list(range(half)), list(range(half, 2 * half))
+                lanes = combine(lanes.shuffled(low), lanes.shuffled(high))
+            results[name] = lanes, combine
+        return results
+
+    def _running(self, name: str) -> Lanes:
+        slot, dtype, _ = self._totals[name]
+        return Lanes(self._builder, self._builder.load(slot), dtype)
+
+    def _place(self, base: ir.Value, vector: ir.VectorType) -> ir.Value:
+        return self._builder.gep(base, [self._index], source_etype=vector.element)
+
+
+def build(step: Step, width: int, cpu: Cpu) -> tuple[ir.Module, type[ctypes.Structure]]:
+    """A kernel that runs `step` over a buffer, and the record that it writes its totals to."""
+    module = ir.Module()
+    module.triple = cpu.triple
+    function = ir.Function(module, SIGNATURE, ENTRY)
+    function.attributes.add("nounwind")
+    builder = ir.IRBuilder(function.append_basic_block())
+    count, totals = function.args[2], function.args[4]
+
+    whole = builder.and_(count, WORD(-width))
+    body = _repeat(builder, step, WORD(0), whole, width, cpu).results()
+    tail = _repeat(builder, step, whole, count, 1, cpu).results()
+    fields = []
+    for position, (name, (lanes, combine)) in enumerate(body.items()):
+        place = builder.gep(totals, [WORD(position)], source_etype=WORD)
+        builder.store(combine(lanes, tail[name][0]).value, place)
+        fields.append((name, np.ctypeslib.as_ctypes_type(lanes.dtype)))
+    builder.ret_void()
+    return module, type("Totals", (ctypes.Structure,), {"_fields_": fields})
+
+
+def _repeat(
+    builder: ir.IRBuilder, step: Step, start: ir.Value, stop: ir.Value, width: int, cpu: Cpu
+) -> Loop:
+    before = builder.block
+    test, body, after = (builder.append_basic_block() for _ in range(3))
+    builder.branch(test)
+
+    builder.position_at_end(test)
+    index = builder.phi(WORD)
+    index.add_incoming(start, before)
+    builder.cbranch(builder.icmp_unsigned("<", index, stop), body, after)
+
+    builder.position_at_end(body)
+    loop = Loop(builder, index, width, cpu)
+    step(loop)
+    index.add_incoming(builder.add(index, WORD(width)), builder.block)
+    builder.branch(test)
+
+    builder.position_at_end(after)
+    return loop
