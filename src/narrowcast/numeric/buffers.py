@@ -5,8 +5,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from narrowcast.numeric.blocks import address
 from narrowcast.numeric.formats import Format
-from narrowcast.numeric.kernels import converter
+from narrowcast.numeric.kernels import converter, stream_key
 from narrowcast.numeric.modes import Mode
 
 Buffer: TypeAlias = bytes | bytearray | memoryview | npt.NDArray[Any]
@@ -28,10 +29,5 @@ def convert_buffer(
     count = values.size // source.itemsize
     assert results.flags.writeable and results.size >= count * target.itemsize
     kernel = converter(source, target, mode)
-    totals = kernel(values.ctypes.data, results.ctypes.data, count, stream_key(mode.seed) + start)
-    return Counts(getattr(totals, "overflowed", 0))
-
-
-def stream_key(seed: int) -> int:
-    """Where a seed starts in the random stream. Nearby seeds start far apart."""
-    return seed * 0xD1342543DE82EF95 % 2**64
+    key = stream_key(mode.seed) + start
+    return Counts(kernel.convert(address(values), address(results), count, key))

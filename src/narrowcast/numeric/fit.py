@@ -1,16 +1,18 @@
 """How well values would fit another format, found in one pass and without converting them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from narrowcast.numeric.blocks import address
 from narrowcast.numeric.buffers import Buffer
 from narrowcast.numeric.formats import Format
 from narrowcast.numeric.kernels import measurer
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Fit:
     """Values against a target, under rounding to nearest even. Adding two merges them."""
 
@@ -53,12 +55,20 @@ class Fit:
 
 def measure_buffer(data: Buffer, source: Format, target: Format) -> Fit:
     """Measure contiguous little-endian values, on this thread and without the GIL."""
+    count = np.frombuffer(data, np.uint8).size // source.itemsize
+    return measure_segments(data, [count], source, target)[0]
+
+
+def measure_segments(
+    data: Buffer, counts: Sequence[int], source: Format, target: Format
+) -> list[Fit]:
+    """Measure runs of values that lie back to back. For many small ones, this costs far less."""
     values = np.frombuffer(data, np.uint8)
-    count = values.size // source.itemsize
-    totals = measurer(source, target)(values.ctypes.data, 0, count)
-    fields = {name: getattr(totals, name) for name, _ in totals._fields_}
-    if (below := fields.pop("below_smallest", None)) is not None:
-        fields["smallest"] = (below + 1) % 2**64 or math.inf
-    if fields["lowest"] > fields["highest"]:  # no finite value was seen
-        fields.update(lowest=0, highest=0)
-    return Fit(count, **fields)
+    assert sum(counts) * source.itemsize <= values.size
+    totals = measurer(source, target).measure(address(values), counts)
+    fits = [Fit(count, *fields) for count, fields in zip(counts, totals, strict=True)]
+    for fit in fits:  # where a kernel saw no value, its starting values remain
+        fit.smallest = fit.smallest or math.inf
+        if fit.count == fit.nonfinite:
+            fit.lowest = fit.highest = 0
+    return fits

@@ -45,7 +45,8 @@ class Format:
     def dtype(self) -> np.dtype[Any]:
         """The NumPy type. This may import ml_dtypes, which is slow: file paths avoid it."""
         home = np if hasattr(np, self.name) else import_module("ml_dtypes")
-        return np.dtype(getattr(home, self.name))
+        scalar: type[np.generic] = getattr(home, self.name)
+        return np.dtype(scalar)
 
     @cached_property
     def max(self) -> float:

@@ -1,47 +1,58 @@
-"""Turns a step into machine code that Python can call."""
+"""Turns LLVM modules into machine code that Python can call."""
 
 import ctypes
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from ctypes import c_uint64, c_void_p
 from typing import Any
 
 import llvmlite.binding as llvm
+from llvmlite import ir
 
 from narrowcast.numeric.cpu import Cpu
 from narrowcast.numeric.loop import ENTRY, Step, build
 
 # ctypes releases the GIL for the length of the call.
-PROTOTYPE = ctypes.CFUNCTYPE(
-    None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint64, ctypes.c_void_p
-)
+PROTOTYPE = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_uint64, c_uint64, c_void_p)
+OneTotal = c_uint64 * 1
 
 
-@dataclass(frozen=True)
 class Kernel:
-    function: Callable[[int, int, int, int, object], None]
-    record: type[ctypes.Structure]
-    engine: llvm.ExecutionEngine  # owns the code
+    """A step, compiled to run over a buffer."""
 
-    def __call__(self, source: int, destination: int, count: int, key: int = 0) -> Any:
-        """Run over `count` values at these addresses, and return the step's totals."""
-        totals = self.record()
-        self.function(source, destination, count, key, ctypes.byref(totals))
-        return totals
+    def __init__(self, step: Step, width: int, itemsizes: tuple[int, int], cpu: Cpu) -> None:
+        module, self._layout = build(step, width, cpu)
+        self._engine = load(module, cpu)  # owns the code
+        self.address: int = self._engine.get_function_address(ENTRY)
+        self.itemsizes = itemsizes  # of the source and the target
+        self._function = PROTOTYPE(self.address)
+
+    def convert(self, source: int, destination: int, count: int, key: int) -> int:
+        """Convert `count` values between these addresses, and return the number of overflows."""
+        totals = OneTotal()
+        self._function(source, destination, count, key, totals)
+        overflowed: int = totals[0]
+        return overflowed
+
+    def measure(self, source: int, counts: Iterable[int]) -> Iterator[tuple[Any, ...]]:
+        """The totals of each of some runs of values that lie back to back."""
+        totals = ctypes.create_string_buffer(self._layout.size)
+        for count in counts:
+            self._function(source, 0, count, 0, totals)
+            yield self._layout.unpack(totals)
+            source += count * self.itemsizes[0]
 
 
-def lower(step: Step, width: int, cpu: Cpu) -> tuple[llvm.ModuleRef, type[ctypes.Structure]]:
-    """The kernel, ready for code generation. It is vector code already, so two passes suffice."""
-    source, record = build(step, width, cpu)
+def lower(source: ir.Module, cpu: Cpu) -> llvm.ModuleRef:
+    """Prepare for code generation. Kernels are vector code already, so two passes suffice."""
     module = llvm.parse_assembly(str(source))
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_loop_rotate_pass()
     passes.run(module, llvm.create_pass_builder(cpu.machine(), llvm.PipelineTuningOptions()))
-    return module, record
+    return module
 
 
-def compile_kernel(step: Step, width: int, cpu: Cpu) -> Kernel:
-    module, record = lower(step, width, cpu)
-    engine = llvm.create_mcjit_compiler(module, cpu.machine())
+def load(source: ir.Module, cpu: Cpu) -> llvm.ExecutionEngine:
+    engine = llvm.create_mcjit_compiler(lower(source, cpu), cpu.machine())
     engine.finalize_object()
-    return Kernel(PROTOTYPE(engine.get_function_address(ENTRY)), record, engine)
+    return engine

@@ -2,53 +2,60 @@
 
 import os
 import threading
-from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from narrowcast.errors import UsageError
 from narrowcast.numeric.formats import Format
-from narrowcast.numeric.modes import Mode
+from narrowcast.numeric.modes import Mode, Overflow, Rounding
 
 if TYPE_CHECKING:
     from narrowcast.numeric.jit import Kernel
 
 # Threads that want the same kernel wait for one build, and a fork never splits a build.
-_building = threading.Lock()
+building = threading.Lock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_building.acquire,
-        after_in_parent=_building.release,
-        after_in_child=_building.release,
+        before=building.acquire,
+        after_in_parent=building.release,
+        after_in_child=building.release,
     )
 
 
 def converter(source: Format, target: Format, mode: Mode) -> "Kernel":
     _refuse_quantization(source, target)
-    with _building:
-        return _converter(source, target, replace(mode, seed=0))
+    with building:
+        return _converter(source, target, mode.rounding, mode.overflow, mode.flush_subnormals)
 
 
 def measurer(source: Format, target: Format) -> "Kernel":
     _refuse_quantization(source, target)
-    with _building:
+    with building:
         return _measurer(source, target)
 
 
+def stream_key(seed: int) -> int:
+    """Where a seed starts in the random stream. Nearby seeds start far apart."""
+    return seed * 0xD1342543DE82EF95 % 2**64
+
+
 @cache
-def _converter(source: Format, target: Format, mode: Mode) -> "Kernel":
+def _converter(
+    source: Format, target: Format, rounding: Rounding, overflow: Overflow, flush: bool
+) -> "Kernel":
     from narrowcast.numeric import cpu, jit, steps
 
-    step = partial(steps.convert, source, target, mode)
-    return jit.compile_kernel(step, cpu.host().register_bits // 16, cpu.host())
+    step = partial(steps.convert, source, target, Mode(rounding, overflow, flush))
+    host = cpu.host()
+    return jit.Kernel(step, host.register_bits // 16, (source.itemsize, target.itemsize), host)
 
 
 @cache
 def _measurer(source: Format, target: Format) -> "Kernel":
     from narrowcast.numeric import cpu, jit, steps
 
-    step = partial(steps.measure, source, target)
-    return jit.compile_kernel(step, cpu.host().register_bits // max(source.bits, 32), cpu.host())
+    step, host = partial(steps.measure, source, target), cpu.host()
+    return jit.Kernel(step, host.register_bits // max(source.bits, 32), (source.itemsize, 0), host)
 
 
 def _refuse_quantization(source: Format, target: Format) -> None:

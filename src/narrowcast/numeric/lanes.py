@@ -136,6 +136,14 @@ class Lanes:
         order = ir.Constant(ir.VectorType(INDEX, len(positions)), positions)
         return self._holding(self.builder.shuffle_vector(self.value, self.value, order))
 
+    def halves(self) -> tuple["Lanes", "Lanes"]:
+        """The top and the bottom half of each lane. A shuffle is quicker than truncating."""
+        half = unsigned(self.bits // 2)
+        value = self.builder.bitcast(self.value, vector_type(half, 2 * self.width))
+        both = Lanes(self.builder, value, half)
+        top, bottom = (both.shuffled(list(range(i, both.width, 2))) for i in (1, 0))
+        return top, bottom
+
     def _holding(self, value: ir.Value) -> "Lanes":
         return Lanes(self.builder, value, self.dtype)
 

@@ -1,6 +1,6 @@
 """The loop that every kernel shares: whole vectors first, then the rest one value at a time."""
 
-import ctypes
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +16,15 @@ Step = Callable[["Loop"], None]  # emits what a kernel does with one vector
 
 WORD = ir.IntType(64)
 POINTER = ir.PointerType()
+# What a step can total, in the order of a `Fit`. A kernel writes as far as the last that it uses.
+TOTALS = (
+    *("overflowed", "vanished", "nonfinite", "lowest", "highest", "smallest"),
+    *("squared_norm", "squared_error"),
+)
+STRUCT_CODES = {"f": "d", "i": "q", "u": "Q"}
 ENTRY = "kernel"
+CACHE_LINE = 64
+PREFETCH_DISTANCE = 4096  # bytes; hardware alone looks too near for a loop with this much to do
 # source, destination, count, key of the random stream, totals
 SIGNATURE = ir.FunctionType(ir.VoidType(), [POINTER, POINTER, WORD, WORD, POINTER])
 
@@ -32,7 +40,10 @@ class Loop:
 
     def load(self, dtype: npt.DTypeLike) -> Lanes:
         vector = vector_type(np.dtype(dtype), self._width)
-        value = self._builder.load(self._place(self._source, vector), align=1, typ=vector)
+        place = self._place(self._source, vector)
+        for line in range(np.dtype(dtype).itemsize * self._width // CACHE_LINE):
+            self._prefetch(place, PREFETCH_DISTANCE + line * CACHE_LINE)
+        value = self._builder.load(place, align=1, typ=vector)
         return Lanes(self._builder, value, np.dtype(dtype))
 
     def store(self, lanes: Lanes) -> None:
@@ -81,6 +92,13 @@ class Loop:
             results[name] = lanes, combine
         return results
 
+    def _prefetch(self, place: ir.Value, distance: int) -> None:
+        signature = ir.FunctionType(ir.VoidType(), [POINTER, INDEX, INDEX, INDEX])
+        prefetch = self._builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
+        ahead = self._builder.gep(place, [WORD(distance)], source_etype=ir.IntType(8))
+        to_read, keep_near, data = INDEX(0), INDEX(3), INDEX(1)
+        self._builder.call(prefetch, [ahead, to_read, keep_near, data])
+
     def _running(self, name: str) -> Lanes:
         slot, dtype, _ = self._totals[name]
         return Lanes(self._builder, self._builder.load(slot), dtype)
@@ -89,8 +107,8 @@ class Loop:
         return self._builder.gep(base, [self._index], source_etype=vector.element)
 
 
-def build(step: Step, width: int, cpu: Cpu) -> tuple[ir.Module, type[ctypes.Structure]]:
-    """A kernel that runs `step` over a buffer, and the record that it writes its totals to."""
+def build(step: Step, width: int, cpu: Cpu) -> tuple[ir.Module, struct.Struct]:
+    """A kernel that runs `step` over a buffer, and the layout of the totals that it writes."""
     module = ir.Module()
     module.triple = cpu.triple
     function = ir.Function(module, SIGNATURE, ENTRY)
@@ -101,13 +119,14 @@ def build(step: Step, width: int, cpu: Cpu) -> tuple[ir.Module, type[ctypes.Stru
     whole = builder.and_(count, WORD(-width))
     body = _repeat(builder, step, WORD(0), whole, width, cpu).results()
     tail = _repeat(builder, step, whole, count, 1, cpu).results()
-    fields = []
-    for position, (name, (lanes, combine)) in enumerate(body.items()):
-        place = builder.gep(totals, [WORD(position)], source_etype=WORD)
-        builder.store(combine(lanes, tail[name][0]).value, place)
-        fields.append((name, np.ctypeslib.as_ctypes_type(lanes.dtype)))
+    layout = ""
+    for position, name in enumerate(TOTALS[: 1 + max(map(TOTALS.index, body), default=0)]):
+        lanes, combine = body.get(name, (None, None))
+        value = combine(lanes, tail[name][0]).value if lanes and combine else WORD(0)
+        builder.store(value, builder.gep(totals, [WORD(position)], source_etype=WORD))
+        layout += STRUCT_CODES[lanes.dtype.kind if lanes else "u"]
     builder.ret_void()
-    return module, type("Totals", (ctypes.Structure,), {"_fields_": fields})
+    return module, struct.Struct(layout)
 
 
 def _repeat(

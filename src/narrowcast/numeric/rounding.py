@@ -4,7 +4,7 @@ A *code* is a pattern without its sign. Codes count up through a format's values
 a shift to the right, and a carry out of the mantissa steps into the next exponent by itself.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from narrowcast.numeric.floats import (
     CARRIERS,
@@ -37,12 +37,18 @@ class Rounder:
                 value = self._flushed(value.astype(target.dtype))
             return value.astype(target.dtype).view(unsigned(target.bits))
         if not self.mode.flush_subnormals:
-            if self._is_native(carrier):
-                return value.astype(target.dtype).view(unsigned(target.bits))
+            if self._is_native():
+                narrower = _to_odd_float32(value) if carrier.bits > 2 * target.bits else value
+                return narrower.astype(target.dtype).view(unsigned(target.bits))
             if is_prefix(target, carrier):
                 rounded = self._shifted(pattern, carrier.bits - target.bits, _is_negative(pattern))
                 return rounded.astype(unsigned(target.bits))
-        return self._signed(self._float_code(pattern), _is_negative(pattern))
+        # Where the top half has two bits to spare, twice as many values fit a register.
+        while self.mode.rounding != "stochastic" and (
+            carrier.mantissa_bits - carrier.bits // 2 >= target.mantissa_bits + 2
+        ):
+            pattern, carrier = _top_half(pattern, carrier)
+        return self._signed(self._float_code(pattern, carrier), _is_negative(pattern))
 
     def any_float(self, value: Lanes) -> Lanes:
         """Round float lanes to a narrower format, whatever they hold, and count overflows."""
@@ -52,7 +58,7 @@ class Rounder:
         infinity, beyond = max_code(carrier) + 1, max_code(target) + 1
         finite, nan = magnitude < infinity, magnitude > infinity
 
-        code = self._float_code(pattern)
+        code = self._float_code(pattern, carrier)
         can_overflow = finite if target.specials == "ieee" else ~nan
         code = self._bounded(code, (code >= beyond) & can_overflow, negative)
         if target.specials == "ieee":
@@ -75,14 +81,13 @@ class Rounder:
         code = ((exponent << target.mantissa_bits) + rounded).replaced(magnitude.equals(0), 0)
         return self._signed(self._bounded(code, code > max_code(target), negative), negative)
 
-    def _is_native(self, carrier: Format) -> bool:
-        pair = (carrier, self.target)
-        halves = pair == (FLOAT32, FLOAT16) and self.loop.cpu.converts_halves
-        return self.mode.rounding == "nearest-even" and (halves or pair == (FLOAT64, FLOAT32))
+    def _is_native(self) -> bool:
+        halves = self.target is FLOAT16 and self.loop.cpu.converts_halves
+        return self.mode.rounding == "nearest-even" and (halves or self.target is FLOAT32)
 
-    def _float_code(self, pattern: Lanes) -> Lanes:
+    def _float_code(self, pattern: Lanes, carrier: Format) -> Lanes:
         """The rounded code, as if the target's exponent had no upper limit."""
-        carrier, target = CARRIERS[pattern.bits], self.target
+        target = self.target
         magnitude = pattern & (sign_bit(carrier) - 1)
         # Each exponent below the target's lowest drops one more bit.
         lowest = carrier.bias - target.bias + 1
@@ -140,6 +145,22 @@ class Rounder:
 
 def _is_negative(pattern: Lanes) -> Lanes:
     return pattern.view(f"int{pattern.bits}") < 0
+
+
+def _top_half(pattern: Lanes, format: Format) -> tuple[Lanes, Format]:
+    """Drop the low half, but set the last bit if any of it was. Later rounding cannot tell."""
+    half = format.bits // 2
+    top, rest = pattern.halves()
+    shorter = replace(format, bits=half, mantissa_bits=format.mantissa_bits - half)
+    return top | rest.minimum(1), shorter
+
+
+def _to_odd_float32(value: Lanes) -> Lanes:
+    """The same trick from float64 to float32. What float32 underflows is zero in float16 too."""
+    rest = (1 << (FLOAT64.mantissa_bits - FLOAT32.mantissa_bits)) - 1
+    pattern = value.view(unsigned(64))
+    odd = (pattern | ((pattern & rest) + rest)) & ~rest
+    return odd.view(value.dtype).astype(FLOAT32.dtype)
 
 
 def _scrambled(position: Lanes) -> Lanes:

@@ -83,8 +83,7 @@ def _measure_integers(value: Lanes, source: Format, target: Format, loop: Loop) 
     magnitude, negative = _magnitude_and_sign(value)
     loop.total("lowest", value, Lanes.minimum, source.max)
     loop.total("highest", value, Lanes.maximum, source.min)
-    # Less one, zero wraps round to the largest number and drops out of the minimum.
-    loop.total("below_smallest", magnitude - 1, Lanes.minimum, -1)
+    loop.total("smallest", magnitude, _least_above_zero, 0)
     if not target.is_float:
         loop.count("overflowed", ~_clamped(value, source, target).equals(value))
         return
@@ -98,6 +97,10 @@ def _measure_integers(value: Lanes, source: Format, target: Format, loop: Loop) 
     high = (magnitude >> 32).astype(np.float64) * 2.0**32
     error = (high - rounded) + low
     _sum_squares((high + low).replaced(overflowed, 0), error.replaced(overflowed, 0), loop)
+
+
+def _least_above_zero(a: Lanes, b: Lanes) -> Lanes:
+    return (a - 1).minimum(b - 1) + 1  # zero wraps round to the largest number
 
 
 def _sum_squares(size: Lanes, error: Lanes, loop: Loop) -> None:

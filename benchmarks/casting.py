@@ -1,0 +1,116 @@
+"""`cast` beside torch, NumKong and NumPy, and `image` beside a Pillow script."""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import get_args
+
+import numkong
+import numpy as np
+import torch
+
+import narrowcast
+from benchmarks.harness import best, table
+from narrowcast.numeric.formats import format_of
+from narrowcast.numeric.modes import Rounding
+
+PAIRS = [
+    ("float32", "float16"),
+    ("float32", "bfloat16"),
+    ("float32", "float8_e4m3fn"),
+    ("float32", "float8_e5m2"),
+    ("float16", "float32"),
+    ("bfloat16", "float32"),
+    ("bfloat16", "float16"),
+    ("float64", "float16"),
+]
+SIZES = [100_000, 3_000_000, 50_000_000]
+NUMKONG_NAMES = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+SECONDS_A_CONTENDER = 0.15
+
+
+def run(scratch: Path) -> None:
+    against_peers()
+    modes_and_layouts()
+    cost_of_a_call()
+
+
+def weights(count: int, source: str) -> np.ndarray:
+    values = np.random.default_rng(0).standard_normal(count, np.float32)
+    return values.astype(format_of(source).dtype)
+
+
+def microseconds(call: Callable[[], object]) -> float:
+    """The best of as many calls as fit a fixed time, and of three at least."""
+    time.sleep(0.03)  # torch's threads spin for a while after a call, and would take a core
+    repeats = int(SECONDS_A_CONTENDER / best(call, 2))
+    return 1e6 * best(call, min(max(repeats, 1), 2000) + 2 * (repeats > 0))
+
+
+def peers(x: np.ndarray, target: str) -> dict[str, Callable[[], object]]:
+    """Each library converts its own kind of array, made beforehand, into a new one."""
+    source = x.dtype.name
+    tensor = torch.from_numpy(x.view(f"int{8 * x.itemsize}")).view(getattr(torch, source))
+    packed = numkong.astype(x.astype(np.float32), source) if source == "bfloat16" else x
+    return {
+        "torch": partial(tensor.to, getattr(torch, target)),
+        "NumKong": partial(numkong.astype, packed, NUMKONG_NAMES.get(target, target)),
+        "NumPy": partial(x.astype, format_of(target).dtype),
+    }
+
+
+def against_peers() -> None:
+    rows = []
+    for count in SIZES:
+        for source, target in PAIRS:
+            x = weights(count, source)
+            ours = microseconds(partial(narrowcast.cast, x, target))
+            theirs = [microseconds(call) for call in peers(x, target).values()]
+            copy = microseconds(x.view(np.uint8).copy)
+            cell = [f"{source} → {target}", f"{count:,}", ours, *theirs]
+            rows.append([*cell, ours / copy, min(theirs) / ours])
+    header = ["Cast", "Values", "narrowcast", "torch", "NumKong", "NumPy"]
+    table("cast, in µs", [*header, "Time over a copy's", "Speed-up on the fastest"], rows)
+    ratios = [row[-1] for row in rows]
+    mean = statistics.geometric_mean(ratios)
+    print(f"\nThe geometric mean of the speed-ups is {mean:.2f}, and the least {min(ratios):.2f}.")
+
+
+def modes_and_layouts() -> None:
+    x = weights(SIZES[1], "float32")
+    modes = [{"rounding": rounding} for rounding in get_args(Rounding)]
+    modes += [{"overflow": "saturate"}, {"flush_subnormals": True}]
+    rows = [
+        [
+            ", ".join(f"{name}={value}" for name, value in mode.items()),
+            *(microseconds(partial(narrowcast.cast, x, to, **mode)) for _, to in PAIRS[:3]),
+        ]
+        for mode in modes
+    ]
+    header = ["Mode", *(to for _, to in PAIRS[:3])]
+    table(f"Other modes, {x.size:,} float32 values, in µs", header, rows)
+
+    wide = weights(2 * x.size, "float32").reshape(3000, -1)
+    layouts = {
+        "Fortran order": x.reshape(3000, -1).T,
+        "every second value": wide[:, ::2],
+        "half of each row": wide[:, :1000],
+    }
+    rows = [
+        [
+            name,
+            microseconds(partial(narrowcast.cast, view, "float16")),
+            *map(microseconds, peers(view, "float16").values()),
+        ]
+        for name, view in layouts.items()
+    ]
+    header = ["Layout", "narrowcast", "torch", "NumKong", "NumPy"]
+    table(f"Strided input, {x.size:,} float32 values to float16, in µs", header, rows)
+
+
+def cost_of_a_call() -> None:
+    x = weights(1000, "float32")
+    calls = {"narrowcast": partial(narrowcast.cast, x, "float16"), **peers(x, "float16")}
+    table("A call on 1,000 values, in µs", list(calls), [list(map(microseconds, calls.values()))])

@@ -1,0 +1,105 @@
+"""`cast`: arrays from one number format to another."""
+
+import operator
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from narrowcast.errors import InputError, RangeError, UsageError
+from narrowcast.numeric.blocks import address, convert_array
+from narrowcast.numeric.formats import Format, format_of
+from narrowcast.numeric.kernels import converter, stream_key
+from narrowcast.numeric.modes import Mode, Overflow, Rounding
+from narrowcast.numeric.operands import Array, as_array, format_of_values
+
+if TYPE_CHECKING:
+    from narrowcast.numeric.jit import Kernel
+
+
+def cast(
+    x: object,
+    to: object,
+    *,
+    rounding: Rounding = "nearest-even",
+    overflow: Overflow = "raise",
+    flush_subnormals: bool = False,
+    seed: int = 0,
+    out: Array | None = None,
+) -> Array:
+    """Convert values to the type `to`, each with one rounding, into a new array or `out`.
+
+    `x` is an array of any layout, a scalar, a list, or another library's tensor in main memory.
+    Floats convert to floats, and integers to floats and integers.
+
+    A finite value that rounds past the end of the range raises `RangeError` by default. With
+    `overflow="saturate"` it becomes the nearest end. With `"ieee"` it becomes what IEEE 754
+    says, NaN standing in where the type has no infinity, and an integer wraps round.
+
+    Zeros, infinities and NaNs keep their kind and sign as far as the type has them. An infinity
+    overflows a type that has none. `flush_subnormals` turns subnormal results into zeros.
+    Stochastic rounding depends only on `seed` and each value's index in C order.
+
+    `out` may be strided, and may overlap `x`. After an error `x` is intact, and what else `out`
+    holds is unspecified.
+    """
+    values = x if type(x) is np.ndarray else as_array(x)
+    target, kernel = _prepare(values.dtype, to, rounding, overflow, flush_subnormals)
+    stochastic = rounding == "stochastic"
+    key = stream_key(operator.index(seed)) if stochastic else 0
+    if out is not None:
+        _check_out(out, values, target)
+    fresh = out is None or np.may_share_memory(values, out)
+    result = np.empty_like(values, target.dtype) if out is None or fresh else out
+
+    if stochastic or values.flags.c_contiguous:
+        overflowed = convert_array(kernel, values, result, key)
+    else:  # the order of the visit is free, so follow the memory
+        axes = sorted(range(values.ndim), key=lambda axis: -abs(values.strides[axis]))
+        overflowed = convert_array(kernel, values.transpose(axes), result.transpose(axes), key)
+    if overflowed and overflow == "raise":
+        raise _range_error(kernel, values, target, key, overflowed)
+
+    if out is None:
+        return result
+    if fresh:
+        out[...] = result
+    return out
+
+
+@lru_cache(maxsize=1024)
+def _prepare(
+    dtype: np.dtype[Any], to: object, rounding: Rounding, overflow: Overflow, flush: bool
+) -> tuple[Format, "Kernel"]:
+    target = format_of(to)
+    return target, converter(format_of_values(dtype), target, Mode(rounding, overflow, flush))
+
+
+def _check_out(out: object, values: Array, target: Format) -> None:
+    if not isinstance(out, np.ndarray) or not out.flags.writeable:
+        raise UsageError("`out` must be a writable NumPy array")
+    if out.dtype != target.dtype and out.dtype.name != target.name:
+        raise UsageError(f"`out` holds {out.dtype}; pass an array of {target}, or a view as one")
+    if out.shape != values.shape:
+        raise InputError(f"`out` has shape {out.shape}, and the values have shape {values.shape}")
+
+
+def _range_error(
+    kernel: "Kernel", values: Array, target: Format, key: int, count: int
+) -> RangeError:
+    """Kernels only count, so the first value that does not fit is found by halving."""
+    flat = np.ascontiguousarray(values, values.dtype.newbyteorder("=")).reshape(-1)
+    scratch = np.empty(flat.size // 2, target.dtype)
+    first, size = 0, flat.size
+    while half := size // 2:
+        if kernel.convert(address(flat[first:]), address(scratch), half, key + first):
+            size = half
+        else:
+            first, size = first + half, size - half
+    index = tuple(map(int, np.unravel_index(first, values.shape)))
+    return RangeError(
+        f"{count} of {flat.size} values {'does' if count == 1 else 'do'} not fit {target} "
+        f"({target.min!r} to {target.max!r}); the first is {flat[first]!s} at index "
+        f"{index[0] if len(index) == 1 else index}; "
+        "choose a wider type, or overflow 'saturate' or 'ieee'"
+    )

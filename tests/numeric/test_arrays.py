@@ -1,0 +1,184 @@
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from narrowcast import InputError, RangeError, UsageError, cast
+from narrowcast.numeric import threads
+
+BASE = np.random.default_rng(0).standard_normal((6, 300, 401), np.float32)
+BASE.flags.writeable = False
+LAYOUTS = {
+    "contiguous": BASE,
+    "fortran": BASE.T,
+    "permuted": BASE.transpose(1, 2, 0),
+    "stepped": BASE[:, :, ::2],
+    "reversed": BASE[::-1, :, ::-1],
+    "long rows": BASE.reshape(2, -1)[:, 1:],
+    "broadcast": np.broadcast_to(BASE[0, 0], (7, 401)),
+    "big-endian": BASE.astype(">f4"),
+    "unaligned": np.frombuffer(b"x" + BASE.tobytes(), np.float32, offset=1),
+    "field": np.rec.fromarrays([BASE[0, 0] > 0, BASE[0, 0]])["f1"],
+    "empty": BASE[:, :0],
+    "empty big-endian": np.empty((3, 0), ">f4"),
+    "0-d": np.array(0.56, np.float32),
+    "0-d big-endian": np.array(0.56, ">f8"),
+}
+
+
+def python(code):
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.strip()
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_any_layout(name):
+    values = LAYOUTS[name]
+    result = cast(values, "float16")
+    np.testing.assert_array_equal(result, values.astype(np.float16), strict=True)
+    plain = np.array(values, values.dtype.newbyteorder("="), order="C")
+    lucky = [cast(x, "bf16", rounding="stochastic", seed=3).tobytes() for x in (values, plain)]
+    assert lucky[0] == lucky[1]
+
+
+def test_random_views_into_random_views():
+    random = np.random.default_rng(1)
+    for _ in range(200):
+        shape = random.integers(1, 9, random.integers(1, 5))
+        index = tuple(slice(None, None, random.choice([-2, -1, 1, 1, 3])) for _ in shape)
+        values = random.standard_normal(shape)[index].transpose(random.permutation(len(shape)))
+        frame = np.full([2 * size for size in values.shape], 7, random.choice(["<f2", ">f2"]))
+        window = tuple(
+            slice(0, None, 2) if random.random() < 0.5 else slice(n) for n in values.shape
+        )
+        expected, out = frame.copy(), frame[window]
+        expected[window] = values
+        assert cast(values, np.float16, out=out) is out
+        assert (frame == expected).all()
+
+
+@pytest.mark.parametrize("value", [0.56, np.float32(0.56), [0.56, 2], ((1, 2),), True, [], 3])
+def test_scalars_and_lists(value):
+    np.testing.assert_array_equal(cast(value, "HALF"), np.array(value, np.float16), strict=True)
+
+
+def test_big_endian_bfloat16():
+    values = BASE[0, 0].astype(ml_dtypes.bfloat16)
+    swapped = values.view("<u2").astype(">u2").view(values.dtype.newbyteorder(">"))
+    assert (cast(swapped, "float32") == values.astype(np.float32)).all()
+
+
+def test_torch_tensors():
+    torch = pytest.importorskip("torch")
+    tensor = torch.tensor(BASE[0], requires_grad=True).T
+    for dtype in (torch.float32, torch.bfloat16, torch.float8_e4m3fn):
+        given = tensor.to(dtype)
+        assert (cast(given, torch.float16) == given.detach().half().numpy()).all()
+    assert cast(torch.tensor(0.5, dtype=torch.bfloat16), "float32") == 0.5
+    with pytest.raises(InputError, match="meta"):
+        cast(torch.empty(2, device="meta"), "float16")
+
+
+def test_tensors_that_speak_only_dlpack():
+    class Foreign:
+        values = BASE[0, 0].copy()
+        __dlpack__, __dlpack_device__ = values.__dlpack__, values.__dlpack_device__
+
+    assert (cast(Foreign(), "float16") == Foreign.values.astype(np.float16)).all()
+
+
+def test_out_may_overlap():
+    memory = BASE.ravel().copy()
+    halves = cast(memory, "float16", out=memory.view(np.float16)[5 : 5 + memory.size])
+    assert (halves == BASE.ravel().astype(np.float16)).all()
+    assert (cast(halves, "float32", out=memory) == BASE.ravel().astype(np.float16)).all()
+
+
+def test_an_error_in_place_leaves_the_values():
+    memory = np.array([1, 1e9], np.float32)
+    with pytest.raises(RangeError):
+        cast(memory, "float16", out=memory.view(np.float16)[:2])
+    assert memory.tolist() == [1, 1e9]
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_overflow_names_the_count_and_the_first(order):
+    values = BASE.copy(order)
+    values[0, 0, 0], values[2, 299, 7], values[3, 0, 0], values[5, 9, 9] = np.inf, -65520, 1e9, 1e9
+    message = r"^3 of 721800 values do not fit float16.*-65520\.0 at index \(2, 299, 7\)"
+    with pytest.raises(OverflowError, match=message):
+        cast(values, "float16")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"to": "float17"}, UsageError, "unknown type"),
+        ({"to": "int8"}, UsageError, "quantization"),
+        ({"rounding": "nearest"}, UsageError, "nearest-even"),
+        ({"overflow": "clip"}, UsageError, "saturate"),
+        ({"x": [1j]}, InputError, "complex"),
+        ({"x": [[1], [1, 2]]}, InputError, "as an array"),
+        ({"x": b"ab"}, InputError, "from_bytes"),
+        ({"x": np.zeros(1, "V2")}, InputError, "from_bits"),
+        ({"x": np.ma.array([1.0])}, InputError, "mask"),
+        ({"out": np.zeros(1, np.uint16)}, UsageError, "uint16"),
+        ({"out": np.zeros(2, np.float16)}, InputError, r"\(2,\).*\(1,\)"),
+        ({"out": np.frombuffer(b"ab", np.float16)}, UsageError, "writable"),
+    ],
+)
+def test_refusals(arguments, error, message):
+    with pytest.raises(error, match=message):
+        cast(**{"x": [1.0], "to": "float16"} | arguments)
+
+
+def test_stochastic_rounding_depends_on_the_seed_and_not_on_threads(monkeypatch):
+    results = set()
+    for cores in (1, 2, 7):
+        monkeypatch.setattr(threads, "core_count", lambda cores=cores: cores)
+        threads.crew.cache_clear()
+        results |= {cast(BASE, "fp16", rounding="stochastic", seed=1).tobytes() for _ in range(20)}
+    threads.crew.cache_clear()
+    assert len(results) == 1
+    assert cast(BASE, "fp16", rounding="stochastic", seed=2).tobytes() not in results
+
+
+def test_several_threads():
+    flat = BASE.ravel()
+    expected = flat.astype(np.float16).view(np.uint16)
+
+    def agrees(size):
+        return (cast(flat[:size], "float16").view(np.uint16) == expected[:size]).all()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(agrees, np.random.default_rng(2).integers(0, flat.size, 600)))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_after_fork_and_at_exit():
+    code = """
+import atexit, os, warnings, numpy as np
+from narrowcast import cast
+warnings.simplefilter("ignore")
+x = np.ones(4_000_000, "f4")
+works = lambda to: bool((cast(x, to) == 1).all() and (cast(x[::2], to) == 1).all())
+works("float16")
+if not os.fork():
+    os._exit(not (works("float16") and works("float64")))
+atexit.register(lambda: print(works("float16")))
+print(os.wait()[1])
+"""
+    assert python(code).split() == ["0", "True"]
+
+
+def test_importing_loads_nothing_heavy():
+    heavy = "{'onnx', 'llvmlite', 'ml_dtypes', 'PIL'}"
+    assert (
+        python(f"import sys; from narrowcast import cast; print({heavy} & {{*sys.modules}})")
+        == "set()"
+    )
