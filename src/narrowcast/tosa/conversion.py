@@ -1,0 +1,53 @@
+"""One trip for a TOSA model: describe, decide, apply, write."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from narrowcast.errors import InputError, UsageError
+from narrowcast.numeric.formats import FLOAT16, FLOAT32
+from narrowcast.options import Options
+from narrowcast.precision.verification import Bench, decide
+from narrowcast.results import Report
+from narrowcast.storage.output import staged
+from narrowcast.storage.stream import size_of, write
+from narrowcast.tosa.apply import Rewrite
+from narrowcast.tosa.describe import Description
+from narrowcast.tosa.model import Model
+from narrowcast.tosa.operators import FLOATS
+from narrowcast.tosa.schema import TYPE_CODES
+from narrowcast.tosa.writer import encode
+
+
+def convert_model(model: Model, destination: Path, options: Options) -> Report:
+    _check_options(model.path, options)
+    description = Description(model, options)
+    with staged([destination], [model.path], overwrite=options.overwrite) as [temporary]:
+        with ExitStack() as cleanup:
+
+            def open_bench() -> Bench:
+                from narrowcast.tosa.bench import ReferenceBench
+
+                return ReferenceBench(description, cleanup)
+
+            outcome = decide(description.graph, open_bench)
+        pieces = encode(Rewrite(description, outcome.plan).graph())
+        if outcome.writable:
+            write(temporary, pieces, options.progress)
+    sizes = model.path.stat().st_size, sum(map(size_of, pieces))
+    written = destination if outcome.writable else None
+    report = Report("tosa", model.path, written, *sizes, [])
+    if options.accumulate is FLOAT16 and FLOAT16 not in options.targets.values():
+        report.notes.append("TOSA lets only float16 accumulate in float16; the rest uses float32.")
+    return outcome.concluded(report)
+
+
+def _check_options(path: Path, options: Options) -> None:
+    if options.accumulate not in (None, FLOAT16, FLOAT32):
+        raise UsageError(f"--accumulate takes float32 or float16, not {options.accumulate}")
+    for source in TYPE_CODES:
+        target = options.target_of(source)
+        if target and not (source in FLOATS and target in FLOATS):
+            raise InputError(
+                f"{path}: a TOSA graph cannot go from {source} to {target}; "
+                "choose --to float16, bfloat16 or float32"
+            )

@@ -1,0 +1,167 @@
+"""A decoded TOSA graph as blocks, whose names, order and nesting have been checked."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
+from math import prod
+from pathlib import Path
+
+from narrowcast.errors import InputError
+from narrowcast.numeric.formats import Format
+from narrowcast.storage.stream import size_of
+from narrowcast.storage.tensor import Extent, Tensor
+from narrowcast.tosa import reader
+from narrowcast.tosa.reader import Table
+from narrowcast.tosa.schema import FORMATS, OPERATORS, TYPE_NAMES
+
+MAX_NESTING = 64
+MAX_RANK = 64
+BODIES = {"COND_IF": ("then_graph", "else_graph"), "WHILE_LOOP": ("cond_graph", "body_graph")}
+
+
+@dataclass(eq=False, slots=True)
+class Operator:
+    table: Table
+    op: str
+    inputs: list[str]
+    outputs: list[str]
+    bodies: list["Block"] = field(default_factory=list)
+
+    @property
+    def attribute(self) -> Table:
+        found: Table = self.table.get("attribute", {})
+        return found
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    table: Table
+    name: str
+    inputs: list[str]
+    outputs: list[str]
+    tensors: dict[str, Table]
+    operators: list[Operator]  # in the file's order, which need not be that of execution
+
+
+@dataclass(frozen=True)
+class Model:
+    path: Path
+    table: Table
+    blocks: list[Block]  # in the file's order
+    entries: list[Block]  # those that are no operator's body
+
+    def malformed(self, cause: str) -> InputError:
+        return InputError(f"{self.path}: {cause}; export the graph again")
+
+    def in_order(self, block: Block) -> Iterator[Operator]:
+        """The operators, each after those whose results it reads."""
+        producers = {
+            name: operator
+            for operator in block.operators
+            for name in operator.outputs
+            if not block.tensors.get(name, {}).get("variable")
+        }
+        needs = {
+            operator: [producers[name] for name in _reads(operator) if name in producers]
+            for operator in block.operators
+        }
+        place = {operator: index for index, operator in enumerate(block.operators)}
+        if all(place[need] < place[operator] for operator in needs for need in needs[operator]):
+            return iter(block.operators)
+        try:
+            return iter(list(TopologicalSorter(needs).static_order()))
+        except CycleError as error:
+            name = error.args[1][0].outputs[0]
+            raise self.malformed(f"the graph has a cycle through {name!r}") from None
+
+    def constants(self) -> list[Tensor]:
+        """Every tensor with data. A name that is taken gets its block's name in front."""
+        found: dict[str, Tensor] = {}
+        for block in self.blocks:
+            for name, table in block.tensors.items():
+                if size_of(table.get("data", b"")):
+                    name = f"{block.name}/{name}" if name in found else name
+                    found[name] = self.stored(table | {"name": name})
+        return list(found.values())
+
+    def stored(self, tensor: Table) -> Tensor:
+        """A tensor's data, without its padding."""
+        name, shape = tensor.get("name", ""), tuple(tensor.get("shape", ()))
+        data, row = tensor.get("data", b""), format_of_tensor(tensor)
+        if len(shape) > MAX_RANK or min(shape, default=0) < 0:
+            raise self.malformed(f"constant {name!r} has an impossible shape")
+        type_name = "" if row else TYPE_NAMES[tensor.get("type", 0)]
+        if row or type_name == "bool":
+            size = prod(shape) * (row.itemsize if row else 1)
+            if size_of(data) < size or prod(filter(None, shape)) >= 2**56:
+                raise self.malformed(
+                    f"constant {name!r} holds {size_of(data):,} bytes, and its shape needs {size:,}"
+                )
+            data = Extent(data.path, data.offset, size) if size else b""
+        return Tensor(name, row, shape, data, type_name)
+
+
+def format_of_tensor(tensor: Table) -> Format | None:
+    return FORMATS.get(tensor.get("type", 0))
+
+
+def read(path: Path) -> Model:
+    model = Model(path, reader.read(path), [], [])
+    by_region: dict[str, Block] = {}
+    for region in model.table.get("regions", ()):
+        blocks = [_block(model, table) for table in region.get("blocks", ())]
+        model.blocks.extend(blocks)
+        by_region.update({region.get("name", ""): block for block in blocks[:1]})
+    if not model.blocks:
+        raise model.malformed("the graph has no blocks")
+    _link_bodies(model, {block.name: block for block in model.blocks} | by_region)
+    return model
+
+
+def _block(model: Model, table: Table) -> Block:
+    tensors = {tensor.get("name", ""): tensor for tensor in table.get("tensors", ())}
+    if len(tensors) < len(table.get("tensors", ())):
+        raise model.malformed("two tensors of one block have the same name")
+    operators = table.get("operators", ())
+    if any(tensor.get("type", 0) >= len(TYPE_NAMES) for tensor in tensors.values()):
+        raise reader.too_new(model.path, "a tensor's type")
+    if any(operator.get("op", 0) >= len(OPERATORS) for operator in operators):
+        raise reader.too_new(model.path, "an operator")
+    return Block(
+        table,
+        table.get("name", ""),
+        *_operands(table),
+        tensors,
+        [Operator(op, OPERATORS[op.get("op", 0)], *_operands(op)) for op in operators],
+    )
+
+
+def _operands(table: Table) -> tuple[list[str], list[str]]:
+    return table.get("inputs", []), table.get("outputs", [])
+
+
+def _link_bodies(model: Model, by_name: dict[str, Block]) -> None:
+    nested: set[Block] = set()
+    for operator in (operator for block in model.blocks for operator in block.operators):
+        for key in BODIES.get(operator.op, ()):
+            body = by_name.get(name := operator.attribute.get(key, ""))
+            if body is None or body in nested:
+                fault = "does not exist" if body is None else "is the body of two operators"
+                raise model.malformed(f"the graph {name!r} {fault}")
+            nested.add(body)
+            operator.bodies.append(body)
+    model.entries.extend(block for block in model.blocks if block not in nested)
+    level = model.entries
+    for _ in range(MAX_NESTING):
+        level = [body for block in level for op in block.operators for body in op.bodies]
+        nested.difference_update(level)
+    if nested:
+        raise model.malformed(f"a graph contains itself, or lies more than {MAX_NESTING} deep")
+
+
+def _reads(operator: Operator) -> Iterator[str]:
+    """Its inputs, and what its bodies take from around them, as older writers allow."""
+    yield from operator.inputs
+    for body in operator.bodies:
+        inner = (name for op in body.operators for name in _reads(op))
+        yield from (name for name in (*inner, *body.outputs) if name not in body.tensors)
