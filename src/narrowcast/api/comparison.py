@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -55,7 +56,7 @@ def compare(
             from narrowcast.onnx.comparison import compare_models
 
             refuse_foreign(options, ONNX)
-            result = compare_models(sides[0], sides[1], options)
+            result = compare_models(sides[0], sides[1], replace(options, trace=report_file.is_page))
         elif len(paths) == len(sides):
             refuse_foreign(options, TENSORS, allowed={"tolerance"})
             first, second = (handler.module.tensors(path, options) for path, handler in paths)

@@ -128,9 +128,9 @@ def _run(
         if source and dst:
             result = handler.module.convert(source, dst, options)
         else:
-            from narrowcast.onnx import convert_proto
+            from narrowcast import onnx
 
-            result = convert_proto(src, dst, options)
+            result = onnx.convert(src, dst, options)
     except ToleranceError as error:
         assert isinstance(error.report, Report)
         result, miss = error.report, error

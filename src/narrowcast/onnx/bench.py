@@ -1,0 +1,100 @@
+"""Running plans for an ONNX model, for the verifier."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+
+import psutil
+
+from narrowcast.numeric.formats import BFLOAT16
+from narrowcast.onnx.applying import apply
+from narrowcast.onnx.description import Description
+from narrowcast.onnx.editor import Editor
+from narrowcast.onnx.model import as_buffer
+from narrowcast.onnx.reference import Key, Reference, key_of
+from narrowcast.onnx.runtime import RunFailure
+from narrowcast.onnx.trial import HALVES, Result, Trial, for_trials
+from narrowcast.precision.graph import Value
+from narrowcast.precision.plan import Plan
+from narrowcast.precision.verification import CannotRun
+from narrowcast.results import Difference
+from narrowcast.storage.stream import Converted, size_of
+
+MEMORY_PER_WEIGHT = 7  # bytes: a float32 and a 16-bit copy, and some room
+
+
+class OnnxBench:
+    def __init__(self, description: Description) -> None:
+        self.description, options = description, description.graph.options
+        stored = (value.tensor for value in description.graph.stored if value.tensor)
+        needed = sum(min(t.count * MEMORY_PER_WEIGHT, size_of(t.data) * 4) for t in stored)
+        if needed > psutil.virtual_memory().available:
+            raise CannotRun(
+                f"running the model needs about {needed / 2**30:.0f} GiB of free memory"
+            )
+        # Rounding that the conversion does away with is no part of what the result should match.
+        rounded = [row for row in HALVES if options.weights_only or not options.target_of(row)]
+        self.reference = Reference(description.model, options, rounded)
+        self.inputs, self.batches = self.reference.inputs, len(self.reference.batches)
+        self.peaks: Mapping[Value, float] | None = self._by_value(self.reference.peaks())
+        if not self.reference.results[0].probed:
+            self.peaks = None
+        self._converted: dict[Converted, memoryview] = {}
+        self._last: tuple[Plan, Description] | None = None
+
+    def emulated(self, plan: Plan) -> list[Difference]:
+        try:
+            return self.reference.differences(self.reference.trial(self._candidate(plan)))
+        except RunFailure as error:
+            return self._failed(error)
+
+    def plain(self, plan: Plan) -> list[Difference]:
+        candidate = self._candidate(plan)
+        if not candidate.graph.units or any(u.source is BFLOAT16 for u in candidate.graph.units):
+            return []  # nothing was emulated, or the CPU provider cannot load it
+        try:
+            trial = self.reference.trial(candidate, rounded=None, optimize=True)
+            return self.reference.differences(
+                trial, self._plain_results if self._is_mixed else None
+            )
+        except RunFailure as error:
+            return self._failed(error) if self._plain_results else []
+
+    def local_errors(self, plan: Plan) -> Mapping[Value, float]:
+        return self._by_value(self.reference.local_errors(self._candidate(plan)))
+
+    @property
+    def _is_mixed(self) -> bool:
+        return bool(self.reference.description.graph.units)
+
+    @cached_property
+    def _plain_results(self) -> list[Result] | None:
+        """What the original gives when run plainly, or None if even that fails."""
+        reference = self.reference
+        try:
+            trial = Trial(reference.description, None, choosers=reference.choosers, optimize=True)
+            return [trial.run(feeds, None, reference.patience) for feeds in reference.batches]
+        except RunFailure:
+            return None
+
+    def _candidate(self, plan: Plan) -> Description:
+        """The model as it would be written, described afresh. Each weight is rounded only once."""
+        if self._last is None or self._last[0] is not plan:
+            editor = Editor(self.description)
+            apply(editor, plan)
+            model = editor.finish()
+            for index, payload in enumerate(model.payloads):
+                if isinstance(payload, Converted):
+                    if payload not in self._converted:
+                        self._converted[payload] = as_buffer(payload).toreadonly()
+                    model.payloads[index] = self._converted[payload]
+            self._last = plan, for_trials(model)
+        return self._last[1]
+
+    def _by_value(self, figures: Mapping[Key, float]) -> dict[Value, float]:
+        keys = ((value, key_of(self.description, value)) for value in self.description.made)
+        return {value: figures[key] for value, key in keys if key in figures}
+
+    def _failed(self, error: RunFailure) -> list[Difference]:
+        name = self.description.graph.outputs[0].value.name
+        return [Difference(name, math.inf, problem=f"does not run: {error}")]

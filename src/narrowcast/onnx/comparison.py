@@ -1,0 +1,85 @@
+"""Comparing the outputs of two models."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from onnx import ModelProto
+
+from narrowcast.errors import InputError
+from narrowcast.numeric.formats import BFLOAT16
+from narrowcast.onnx import functions
+from narrowcast.onnx.description import Description
+from narrowcast.onnx.model import Model
+from narrowcast.onnx.reader import read
+from narrowcast.onnx.reference import Reference, key_of
+from narrowcast.onnx.runtime import RunFailure, provider_named
+from narrowcast.onnx.tidying import tidy
+from narrowcast.onnx.trial import HALVES, for_trials
+from narrowcast.options import DEFAULT_TOLERANCES, Options
+from narrowcast.precision.analysis import is_float
+from narrowcast.precision.metrics import severity
+from narrowcast.precision.verification import CannotRun
+from narrowcast.results import Comparison, TracePoint
+
+
+def compare_models(a: Path | ModelProto, b: Path | ModelProto, options: Options) -> Comparison:
+    provider = options.provider and provider_named(options.provider)
+    first, second = _prepared(a), for_trials(_prepared(b))
+    settings = {"rounded": None, "provider": provider, "optimize": True} if provider else {}
+    try:
+        reference = Reference(first, options, HALVES)
+        _require_same_interface(reference.description, second)
+        differences = reference.differences(reference.trial(second, **settings))
+    except CannotRun as cause:
+        raise InputError(f"{cause}{'' if options.inputs else '; try --inputs'}") from cause
+    except RunFailure as cause:
+        raise InputError(f"{second.model.name} does not run: {cause}") from cause
+    units = (*reference.description.graph.units, *second.graph.units)
+    if options.tolerance is None and any(unit.source is BFLOAT16 for unit in units):
+        options = replace(options, tolerance=DEFAULT_TOLERANCES[BFLOAT16])
+    passed = severity(differences) <= options.allowed_error
+    how = f"on {provider}" if provider else "with 16-bit rounding emulated"
+    result = Comparison(None, None, options.allowed_error, differences, passed)
+    result.method = f"{how}, on {reference.inputs} inputs"
+    if options.trace or not passed:
+        result.trace = _trace(reference, second, settings)
+    if not passed:
+        result.first_divergence = _first_divergence(result.trace, result.tolerance)
+    return result
+
+
+def _prepared(source: Path | ModelProto) -> Model:
+    model = read(source)
+    tidy(model)
+    functions.specialize(model)
+    return model
+
+
+def _require_same_interface(first: Description, second: Description) -> None:
+    names = [sorted(value.name for value in side.graph.inputs) for side in (first, second)]
+    counts = [len(side.graph.outputs) for side in (first, second)]
+    if names[0] != names[1]:
+        raise InputError(f"{second.model.name}: takes {names[1]}, and the other model {names[0]}")
+    if counts[1] < counts[0]:
+        raise InputError(f"{second.model.name}: has {counts[1]} outputs, the other {counts[0]}")
+
+
+def _trace(
+    reference: Reference, second: Description, settings: dict[str, object]
+) -> list[TracePoint]:
+    peaks, errors = reference.peaks(), reference.local_errors(second, **settings)
+    theirs = {key_of(second, value): value for value in second.made}
+    points = []
+    for node in reference.description.graph.nodes:
+        for value in filter(is_float, node.outputs):
+            if (key := key_of(reference.description, value)) in peaks:
+                row = theirs.get(key, value).format
+                points.append(TracePoint(node.name, node.op, str(row), peaks[key], errors.get(key)))
+    return points
+
+
+def _first_divergence(trace: list[TracePoint], tolerance: float) -> TracePoint | None:
+    """Inner errors come and go, so look for the first that is of the order of the worst."""
+    errors = [min(point.error or 0, 1) for point in trace]
+    threshold = max(tolerance, max(errors, default=0) / 10)
+    return next((p for p, error in zip(trace, errors, strict=True) if error > threshold), None)

@@ -1,0 +1,107 @@
+"""Running a skeleton in onnxruntime. Its weights are fed as inputs, so nothing is copied."""
+
+import re
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from google.protobuf.message import EncodeError
+from onnx import GraphProto, TensorProto, helper
+
+from narrowcast.errors import UsageError
+from narrowcast.onnx.model import MARKER, Model, as_buffer, inline, named_tensors, nested
+from narrowcast.precision.metrics import Array
+
+CPU = "CPUExecutionProvider"
+SILENT = 4  # onnxruntime's log level for fatal errors only
+NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(?:cc|h):\d+ .*?\)(?: const)? ")
+
+
+class RunFailure(Exception):
+    """onnxruntime refused a model or its inputs."""
+
+    def __init__(self, cause: object) -> None:
+        super().__init__(" ".join(NOISE.sub("", str(cause)).split())[:300] or "out of memory")
+
+
+def provider_named(name: str) -> str:
+    available = ort.get_available_providers()
+    for provider in available:
+        if name.lower() in (provider.lower(), provider.lower().removesuffix("executionprovider")):
+            return str(provider)
+    raise UsageError(f"onnxruntime has no provider {name!r} here; it has {', '.join(available)}")
+
+
+class Session:
+    """Takes the model over. Optimizing may drop the Casts that an emulation depends on."""
+
+    def __init__(self, model: Model, *, optimize: bool = False, provider: str = CPU) -> None:
+        self.weights = _hoist_weights(model)
+        settings = ort.SessionOptions()
+        settings.log_severity_level = SILENT
+        settings.enable_cpu_mem_arena = False
+        settings.enable_mem_pattern = False
+        # In the order as listed, a value is measured and freed soon after it is made.
+        settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+        if not optimize:
+            settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        ort.set_default_logger_severity(SILENT)
+        try:
+            skeleton = model.proto.SerializeToString()
+            self._session = ort.InferenceSession(skeleton, settings, [provider], enable_fallback=0)
+        except (Exception, EncodeError) as error:  # its errors have no common base
+            raise RunFailure(error) from error
+        if provider not in self._session.get_providers():
+            raise RunFailure(f"{provider} did not start")
+
+    def run(self, feeds: Mapping[str, Array], seconds: float | None = None) -> dict[str, Any]:
+        """A loop may never end, so the run can be stopped by Ctrl-C, or after `seconds`."""
+        names, control = [output.name for output in self._session.get_outputs()], ort.RunOptions()
+        control.log_severity_level = SILENT
+        with ThreadPoolExecutor(1) as thread:
+            running = thread.submit(self._session.run, names, {**feeds, **self.weights}, control)
+            try:
+                return dict(zip(names, running.result(seconds), strict=True))
+            except TimeoutError:
+                raise RunFailure(f"no result after {seconds:.0f} s") from None
+            except Exception as error:
+                raise RunFailure(error) from error
+            finally:
+                control.terminate = True
+
+
+def _hoist_weights(model: Model) -> dict[str, Array]:
+    main, weights = model.proto.graph, {}
+    listed = {value.name for value in main.input}
+
+    def hoist(tensor: TensorProto, name: str) -> bool:
+        payload = model.payload(tensor)
+        if payload is None or tensor.data_type not in helper.get_all_tensor_dtypes():
+            return False
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        if dtype.isbuiltin != 1 or dtype.hasobject:  # onnxruntime takes NumPy's own types only
+            return False
+        weights[name] = np.frombuffer(as_buffer(payload), dtype).reshape(tensor.dims)
+        if name not in listed:
+            main.input.append(helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
+        return True
+
+    for graph in list(nested(main)):
+        assert isinstance(graph, GraphProto)
+        for node in graph.node:
+            if node.op_type == "Constant" and node.attribute:
+                if hoist(node.attribute[0].t, name := f"{MARKER}{len(weights)}"):
+                    node.CopyFrom(helper.make_node("Identity", [name], node.output))
+        for index in reversed(range(len(graph.initializer))):
+            own = graph.initializer[index].name
+            name = own if graph is main else f"{MARKER}{len(weights)}"
+            if hoist(graph.initializer[index], name):
+                del graph.initializer[index]
+                if graph is not main:
+                    graph.node.insert(0, helper.make_node("Identity", [name], [own]))
+    for _, tensor in named_tensors(model.proto):
+        if (payload := model.payload(tensor)) is not None:
+            inline(tensor, payload)
+    return weights

@@ -1,0 +1,117 @@
+"""What the static rules share: where values come from, where they go, and what constants hold."""
+
+from collections.abc import Callable, Iterable, Iterator
+from enum import IntEnum
+
+from narrowcast.numeric.fit import Fit
+from narrowcast.precision.graph import Graph, Node, Role, Unit, Use, Value
+from narrowcast.storage.stream import measure
+
+Pin = tuple[Unit | None, str]  # a unit that must keep its format, and why
+
+CARRIERS = frozenset({Role.MOVE, Role.LOOKUP, Role.CARRY, Role.CAST})
+NORMALIZERS = frozenset({Role.SOFTMAX, Role.NORMALIZE, Role.NORMALIZE_IN_PLACE})
+# These mix many elements into new activations. Chains of plain arithmetic end at them.
+MIXERS = NORMALIZERS | {Role.PRODUCT, Role.INTEGER_PRODUCT, Role.DEQUANTIZE, Role.RANK}
+BOUNDING = frozenset({Role.PERIODIC, Role.BOUNDED, Role.COMPARE})
+
+
+class Origin(IntEnum):
+    """A node's result has the highest origin among its data."""
+
+    CONSTANT = 0
+    POSITION = 1  # made from shapes or integers: possibly large, and exact
+    INPUT = 2  # plain arithmetic on the model's inputs, or something bounded
+    ACTIVATION = 3
+
+
+def is_plain(node: Node) -> bool:
+    return node.role not in MIXERS and node.role is not Role.SHAPE
+
+
+def is_float(value: Value) -> bool:
+    return value.format is not None and value.format.is_float
+
+
+def is_half(unit: Unit | None) -> bool:
+    """Whether the unit narrows floats so far that rounding and range need care."""
+    return unit is not None and unit.source.is_float and unit.target.bits <= 16
+
+
+def pin_node(node: Node, reason: str) -> Iterator[Pin]:
+    return ((unit, reason) for unit in node.units if is_half(unit))
+
+
+def upstream(seeds: Iterable[Value], through: Callable[[Node], bool]) -> dict[Value, None]:
+    """The seeds and the data that they are made from, as an ordered set."""
+    found = dict.fromkeys(seeds)
+    pending = list(found)
+    while pending:
+        node = pending.pop().node
+        if node and through(node):
+            fresh = [value for value in node.data if value not in found]
+            found.update(dict.fromkeys(fresh))
+            pending += fresh
+    return found
+
+
+class Analysis:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.fits = self._measure()
+        # The stored tensor that a value only repeats or rearranges.
+        self.constant: dict[Value, Value] = {value: value for value in self.fits}
+        self.origin: dict[Value, Origin] = dict.fromkeys(graph.stored, Origin.CONSTANT)
+        self.origin |= {value: _typed(value, Origin.INPUT) for value in graph.inputs}
+        scaling = CARRIERS | {Role.MULTIPLY, Role.DIVIDE}
+        self.angles = upstream(self.data_of(Role.PERIODIC), lambda node: node.role in scaling)
+        for node in graph.nodes:
+            data = node.data
+            origin = self._origin(node, data)
+            for value in node.outputs:
+                self.origin[value] = origin
+            if node.role in CARRIERS and len(data) == 1 and data[0] in self.constant:
+                self.constant |= dict.fromkeys(node.outputs, self.constant[data[0]])
+
+    def data_of(self, *roles: Role) -> list[Value]:
+        return [value for node in self.graph.nodes if node.role in roles for value in node.data]
+
+    def used_as(self, *uses: Use) -> list[Value]:
+        return [p.value for node in self.graph.nodes for p in node.inputs if p.use in uses]
+
+    def fit(self, value: Value) -> Fit | None:
+        return self.fits[self.constant[value]] if value in self.constant else None
+
+    def _measure(self) -> dict[Value, Fit]:
+        jobs = {}
+        for value in self.graph.stored:
+            # Small constants matter to the rules even where they are not to be converted.
+            if value.tensor and value.format and (value.unit or value.tensor.count == 1):
+                jobs[value] = value.tensor, value.unit.target if value.unit else value.format
+        fits = measure(list(jobs.values()), self.graph.options.progress)
+        return dict(zip(jobs, fits, strict=True))
+
+    def _origin(self, node: Node, data: list[Value]) -> Origin:
+        if node.role in (Role.SHAPE, Role.RANGE):
+            return Origin.POSITION
+        known = [self.origin[value] for value in data if value in self.origin]
+        origin = max(known, default=Origin.INPUT)
+        is_angle = any(value in self.angles for value in node.outputs)
+        if node.role is Role.LOOKUP and origin is Origin.CONSTANT and is_float(data[0]):
+            return Origin.POSITION if is_angle else Origin.ACTIVATION
+        if origin is Origin.CONSTANT:
+            return Origin.INPUT if node.role is Role.CARRY else origin
+        if node.role is Role.PRODUCT and origin is Origin.POSITION and is_angle:
+            return origin  # positions times frequencies, as an outer product
+        if node.role in MIXERS:
+            return Origin.ACTIVATION
+        if node.role is Role.ROUND:
+            return Origin.POSITION
+        if node.role is Role.CAST and data and not is_float(data[0]):
+            return _typed(data[0], Origin.INPUT)
+        return max(origin, Origin.INPUT) if node.role in BOUNDING else origin
+
+
+def _typed(value: Value, otherwise: Origin) -> Origin:
+    wide_integer = value.format and not value.format.is_float and value.format.bits > 8
+    return Origin.POSITION if wide_integer else otherwise

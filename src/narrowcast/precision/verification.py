@@ -1,0 +1,192 @@
+"""Decide, verify and repair: the part of a conversion that is the same for every graph format."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from narrowcast.errors import InputError, ToleranceError
+from narrowcast.precision.graph import Graph, Value
+from narrowcast.precision.metrics import severity, worst_by_name
+from narrowcast.precision.plan import Plan
+from narrowcast.precision.planner import Planner
+from narrowcast.precision.repair import MARGIN, Search
+from narrowcast.precision.weights import listed
+from narrowcast.results import Difference, Report, TracePoint, Verification
+
+HEADROOM = {"given": 4, "made-up": 8}
+ALMOST_NOTHING = 0.05
+
+
+class CannotRun(Exception):
+    """The original model does not run here. The message says why."""
+
+
+class Bench(Protocol):
+    """A file format's way to run plans. Making one runs the original model."""
+
+    inputs: Literal["given", "made-up"]
+    batches: int
+    peaks: Mapping[Value, float] | None  # None if the runtime does not show inner values
+
+    def emulated(self, plan: Plan) -> list[Difference]:
+        """Run with real rounding after every operator."""
+
+    def plain(self, plan: Plan) -> list[Difference]:
+        """Run as users would. Empty if that is no different, or not possible."""
+
+    def local_errors(self, plan: Plan) -> Mapping[Value, float]:
+        """The relative error of inner values, as far as the runtime shows them."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    plan: Plan
+    verification: Verification
+    notes: list[str]
+    writable: bool = True
+
+    def concluded(self, report: Report) -> Report:
+        """Complete the report, and raise if the result misses the tolerance."""
+        report.decisions, report.verification = self.plan.decisions(), self.verification
+        report.notes += self.notes + _little_gain(report)
+        if self.verification.status == "failed":
+            error = ToleranceError(f"{report.source or 'the model'}: {self.verification.reason}")
+            error.report = report
+            raise error
+        return report
+
+
+def decide(graph: Graph, open_bench: Callable[[], Bench]) -> Outcome:
+    """Plan by static rules, and by runs of the model if it can be run."""
+    options, skipped = graph.options, "--no-verify"
+    if options.verify:
+        try:
+            bench = open_bench()
+        except CannotRun as cause:
+            if options.inputs:
+                advice = "without --inputs it is converted by static rules"
+                raise InputError(f"{cause}; {advice}") from cause
+            skipped = str(cause)
+        else:
+            return _verified(Planner(graph, bench.peaks, HEADROOM[bench.inputs]), bench)
+    planner = Planner(graph)
+    plan = planner.plan()
+    verification = Verification("skipped", f"static rules only ({skipped})")
+    return Outcome(plan, verification, _damage(planner, plan))
+
+
+class _Trials:
+    """Runs each distinct plan once. The plain run joins in only when it is known to matter."""
+
+    def __init__(self, bench: Bench, tolerance: float) -> None:
+        self.bench, self.tolerance, self.with_plain = bench, max(tolerance, 1e-300), False
+        self._runs: dict[tuple[object, bool], list[Difference]] = {}
+
+    def differences(self, plan: Plan, with_plain: bool = True) -> list[Difference]:
+        found = []
+        for plainly in (False, True)[: 1 + with_plain]:
+            if (key := (frozenset(plan.kept), plainly)) not in self._runs:
+                self._runs[key] = (self.bench.plain if plainly else self.bench.emulated)(plan)
+            found += self._runs[key]
+        return worst_by_name(found)
+
+    def error(self, plan: Plan) -> float:
+        return severity(self.differences(plan, self.with_plain)) / self.tolerance
+
+    def passes(self, plan: Plan) -> bool:
+        return severity(self.differences(plan)) <= self.tolerance
+
+
+def _verified(planner: Planner, bench: Bench) -> Outcome:
+    options = planner.graph.options
+    trials = _Trials(bench, options.allowed_error)
+    plan = start = planner.plan()
+    options.progress("Verifying", 0, 1)
+    if options.plan is None:
+        plan = _repaired(planner, start, trials)
+        if trials.error(plan) <= 1 and not trials.passes(plan):
+            trials.with_plain = True
+            plan = _repaired(planner, start, trials)
+    passed = trials.passes(plan)
+    to_blame = not passed and _caused_by_force(planner, trials)
+    plan = start if to_blame else plan
+    differences = trials.differences(plan)
+    verification = Verification(
+        "passed" if passed else "failed",
+        "" if passed else _miss(planner, differences, to_blame),
+        bench.inputs,
+        bench.batches,
+        options.allowed_error,
+        differences,
+        trace(plan, bench.peaks or {}, bench.local_errors(plan)) if options.trace else [],
+    )
+    return Outcome(plan, verification, _damage(planner, plan), writable=passed or to_blame)
+
+
+def _repaired(planner: Planner, start: Plan, trials: _Trials) -> Plan:
+    if (error := trials.error(start)) <= MARGIN:
+        return start
+    search = Search(planner, start, trials.error)
+    if not search.units:
+        return start
+    # With something forced or a narrow interface, there may be an error that no pin removes.
+    constrained = planner.forced or planner.graph.options.io == "convert"
+    if constrained and trials.error(search.all_wide()) > max(MARGIN, error * 0.8) and error <= 1:
+        return start
+    if constrained and trials.error(search.all_wide()) > 1:
+        return start
+    return search.run(error, trials.bench.local_errors(start))[0]
+
+
+def _caused_by_force(planner: Planner, trials: _Trials) -> bool:
+    if not planner.forced:
+        return False
+    inner = (unit.root for unit in planner.graph.units if unit.kind in ("node", "tensor"))
+    return trials.passes(Plan(planner.graph, dict.fromkeys(inner, "") | planner.pins))
+
+
+def _miss(planner: Planner, differences: list[Difference], to_blame: bool) -> str:
+    options = planner.graph.options
+    worst = max(differences, key=lambda d: severity([d]))
+    how = worst.problem or f"error {severity([worst]):.2g}"
+    miss = f"output {worst.name!r} misses the tolerance of {options.allowed_error:g} ({how})"
+    if to_blame:
+        return f"{miss} because of --force; the model was written all the same"
+    ways = [
+        way
+        for way, applies in (
+            ("convert without --plan", options.plan is not None),
+            ("use --io keep", options.io == "convert"),
+            ("raise --tolerance", True),
+        )
+        if applies
+    ]
+    return f"{miss}, so nothing was written; {' or '.join(ways)}"
+
+
+def trace(
+    plan: Plan, peaks: Mapping[Value, float], errors: Mapping[Value, float]
+) -> list[TracePoint]:
+    return [
+        TracePoint(node.name, node.op, str(plan.produced(value)), peaks[value], errors.get(value))
+        for node in plan.graph.nodes
+        for value in node.outputs
+        if value in peaks and value.format and value.format.is_float
+    ]
+
+
+def _damage(planner: Planner, plan: Plan) -> list[str]:
+    names = [value.name for value in planner.damaged(plan)]
+    return [f"In {listed(names)}, values that do not fit were converted, as asked."] * bool(names)
+
+
+def _little_gain(report: Report) -> list[str]:
+    inner = [d for d in report.decisions if d.kind in ("tensor", "node")]
+    if not inner:
+        return ["Nothing was converted: the model has no values of the source type."]
+    weights = [d.elements + 1 for d in inner]
+    converted = sum(weight for d, weight in zip(inner, weights, strict=True) if d.converted)
+    if converted >= ALMOST_NOTHING * sum(weights):
+        return []
+    main = max((d for d in inner if not d.converted), key=lambda d: (d.elements, d.heavy))
+    return [f"Almost nothing could be converted. The main reason: {main.reason}."]
