@@ -177,10 +177,11 @@ def test_control_flow_and_variables(tmp_path, force):
 
 def test_operators_out_of_order_and_an_input_that_is_an_output(tmp_path):
     graph, inputs = convnet()
+    expected = run(graph.save(tmp_path / "m.tosa", "y"), inputs)
     graph.block["operators"].reverse()
     result = convert(graph.save(tmp_path / "m.tosa", "y", "x", "conv"))
     assert read(result).blocks[0].outputs == ["y", "x", "conv"]
-    assert error(run(result, inputs), run(tmp_path / "m.tosa", inputs)) < 1e-2
+    assert error(run(result, inputs), expected) < 1e-2
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from narrowcast.errors import InputError, MissingFileError, UsageError
+from narrowcast.storage.paths import refuse_pointer
 
 MAGIC = "7767517"
 MAX_PARAM_BYTES = 32 << 20
@@ -58,9 +59,7 @@ def existing_pair(path: Path) -> Pair:
     for file in pair:
         if not file.is_file():
             raise MissingFileError(f"{file}: no such file; it must lie beside {path.name}")
-        with file.open("rb") as opened:
-            if opened.read(32).startswith(b"version https://git-lfs"):
-                raise InputError(f"{file}: a Git LFS pointer, not the data; run `git lfs pull`")
+        refuse_pointer(file)
     return pair
 
 

@@ -1,6 +1,6 @@
 """Carrying out a plan: the tables of the converted model. The original's are not changed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from narrowcast.numeric.formats import Format
 from narrowcast.precision.graph import Port, Role, Value
@@ -30,15 +30,13 @@ class Rewrite:
         for block in self._model.entries:
             self._block(block)
 
-    def graph(self, block_outputs: tuple[Block, Sequence[str]] | None = None) -> Table:
-        """The whole model; for a trial run, with other outputs for one block."""
-        outputs = self._outputs | dict([block_outputs] if block_outputs else [])
+    def graph(self) -> Table:
         blocks = (
             block.table
             | {
                 "operators": [op for site in self._sites[block] for op in site.operators],
                 "tensors": list(self._sites[block][0].tensors.values()),
-                "outputs": outputs[block],
+                "outputs": self._outputs[block],
             }
             for block in self._model.blocks
         )
@@ -50,15 +48,14 @@ class Rewrite:
 
     def _block(self, block: Block) -> None:
         tensors, wiring = dict(block.tensors), self._wiring[block]
-        opening = Site([], tensors, self._taken)
-        sites = {operator: Site([], tensors, self._taken) for operator in block.operators}
+        sites = self._sites[block] = [Site([], tensors, self._taken)]
         for value in wiring.values:
-            self._define(value, self._plan.produced(value), opening)
-        for operator in self._model.in_order(block):
+            self._define(value, self._plan.produced(value), sites[0])
+        for operator in block.operators:
+            sites.append(Site([], tensors, self._taken))
             rewrite = self._float_cast if self._is_float_cast(operator) else self._operator
-            rewrite(operator, sites[operator])
+            rewrite(operator, sites[-1])
         self._outputs[block] = self._operands(wiring.ports)
-        self._sites[block] = [opening, *sites.values()]
 
     def _operator(self, operator: Operator, site: Site) -> None:
         wiring, computed_in = self._wiring[operator], self._retyped(operator)

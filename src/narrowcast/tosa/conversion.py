@@ -1,12 +1,14 @@
 """One trip for a TOSA model: describe, decide, apply, write."""
 
+import shutil
 from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from narrowcast.errors import InputError, UsageError
 from narrowcast.numeric.formats import FLOAT16, FLOAT32
 from narrowcast.options import Options
-from narrowcast.precision.verification import Bench, decide
+from narrowcast.precision.verification import Bench, CannotRun, decide
 from narrowcast.results import Report
 from narrowcast.storage.output import staged
 from narrowcast.storage.stream import size_of, write
@@ -17,19 +19,15 @@ from narrowcast.tosa.operators import FLOATS
 from narrowcast.tosa.schema import TYPE_CODES
 from narrowcast.tosa.writer import encode
 
+REFERENCE_MODEL = "tosa_reference_model"
+
 
 def convert_model(model: Model, destination: Path, options: Options) -> Report:
     _check_options(model.path, options)
     description = Description(model, options)
     with staged([destination], [model.path], overwrite=options.overwrite) as [temporary]:
         with ExitStack() as cleanup:
-
-            def open_bench() -> Bench:
-                from narrowcast.tosa.bench import ReferenceBench
-
-                return ReferenceBench(description, cleanup)
-
-            outcome = decide(description.graph, open_bench)
+            outcome = decide(description.graph, lambda: _bench(description, cleanup))
         pieces = encode(Rewrite(description, outcome.plan).graph())
         if outcome.writable:
             write(temporary, pieces, options.progress)
@@ -39,6 +37,15 @@ def convert_model(model: Model, destination: Path, options: Options) -> Report:
     if options.accumulate is FLOAT16 and FLOAT16 not in options.targets.values():
         report.notes.append("TOSA lets only float16 accumulate in float16; the rest uses float32.")
     return outcome.concluded(report)
+
+
+def _bench(description: Description, cleanup: ExitStack) -> Bench:
+    if not (program := shutil.which(REFERENCE_MODEL)):
+        raise CannotRun(f"{REFERENCE_MODEL} is not on PATH")
+    from narrowcast.tosa.bench import ReferenceBench
+
+    folder = cleanup.enter_context(TemporaryDirectory(prefix="narrowcast-"))
+    return ReferenceBench(description, program, Path(folder))
 
 
 def _check_options(path: Path, options: Options) -> None:

@@ -40,7 +40,7 @@ class Description:
             for value in self.wiring[block].values:
                 self.graph.add_input(value)
             self.wiring[block].ports = list(map(self.graph.add_output, self._walk(block, scope)))
-        for state in filter(self._is_variable, self.tables):
+        for state in filter(self.is_variable, self.tables):
             for unit in touching(state):
                 unit.fixed = VARIABLE
 
@@ -54,7 +54,7 @@ class Description:
 
     def _walk(self, block: Block, scope: Scope) -> list[Value]:
         """Describe the block's operators, and give its results."""
-        for operator in self.model.in_order(block):
+        for operator in block.operators:
             inputs = self._find(operator.inputs, scope)
             wiring = self.wiring[operator] = Wiring()
             wiring.values = self._define(block, operator.outputs, scope)
@@ -79,7 +79,7 @@ class Description:
     def _define(self, block: Block, names: list[str], scope: Scope) -> list[Value]:
         values = [self._value(block, name) for name in names]
         for value in values:
-            if self._is_variable(value):
+            if self.is_variable(value):
                 continue
             if value.name in scope.maps[0]:
                 raise self.model.malformed(f"{value.name!r} is produced twice")
@@ -95,7 +95,7 @@ class Description:
     def _are_tensors(self, values: Iterable[Value]) -> bool:
         return all(value in self.tables for value in values)
 
-    def _is_variable(self, value: Value) -> bool:
+    def is_variable(self, value: Value) -> bool:
         return value in self.tables and bool(self.tables[value].get("variable"))
 
     def _constant(self, value: Value) -> None:
@@ -124,11 +124,13 @@ class Description:
             node.write(value, unit if fixed or self._result_follows(node, unit) else None)
         if role in (Role.SUM, Role.MEAN) and node.units:
             node.terms = self._terms(operator, node)
+        if role is Role.LOOKUP:
+            node.terms = _size(inputs[0], axis=1)
         if role is Role.CLIP and node.units:
             self._clamp(operator, node)
 
     def _why_fixed(self, operator: Operator, inputs: list[Value], outputs: list[Value]) -> str:
-        if any(map(self._is_variable, inputs + outputs)):
+        if any(map(self.is_variable, inputs + outputs)):
             return VARIABLE
         free = is_free(operator.op, [v.format for v in inputs], [v.format for v in outputs])
         return "" if free else "the operator's types are fixed"
@@ -148,7 +150,7 @@ class Description:
             return (prod(kernel[:2]) if kernel else None) if narrow else 1
         if target is FLOAT16 and not narrow:  # REDUCE_SUM has no acc_type: it must stay wide
             return None
-        return dict(enumerate(node.data[0].shape or ())).get(operator.attribute.get("axis", 0))
+        return _size(node.data[0], operator.attribute.get("axis", 0))
 
     def _clamp(self, operator: Operator, node: Node) -> None:
         """Show the planner the bounds that matter: not zero, and not one that means "no bound"."""
@@ -164,7 +166,7 @@ class Description:
                 != float(Converted(bound, FLOAT64, Mode()).read()) * side
                 < min(unit.source.max, unit.target.max)
             ):
-                value = self.graph.add_stored(Value(name, unit.source, tensor=bound, inline=True))
+                value = self.graph.add_stored(Value(name, unit.source, tensor=bound))
                 self.graph.tie(unit, value.unit)
                 node.read(value, unit)
 
@@ -206,3 +208,7 @@ class Description:
         if len({tuple(value.format for value in side) for side in sides}) > 1:
             body = operator.bodies[0].name
             raise self.model.malformed(f"the operands of {operator.op} do not suit {body!r}")
+
+
+def _size(value: Value, axis: int) -> int | None:
+    return value.shape[axis] if value.shape and 0 <= axis < len(value.shape) else None

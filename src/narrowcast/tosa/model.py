@@ -40,7 +40,7 @@ class Block:
     inputs: list[str]
     outputs: list[str]
     tensors: dict[str, Table]
-    operators: list[Operator]  # in the file's order, which need not be that of execution
+    operators: list[Operator]  # in the order of execution
 
 
 @dataclass(frozen=True)
@@ -52,27 +52,6 @@ class Model:
 
     def malformed(self, cause: str) -> InputError:
         return InputError(f"{self.path}: {cause}; export the graph again")
-
-    def in_order(self, block: Block) -> Iterator[Operator]:
-        """The operators, each after those whose results it reads."""
-        producers = {
-            name: operator
-            for operator in block.operators
-            for name in operator.outputs
-            if not block.tensors.get(name, {}).get("variable")
-        }
-        needs = {
-            operator: [producers[name] for name in _reads(operator) if name in producers]
-            for operator in block.operators
-        }
-        place = {operator: index for index, operator in enumerate(block.operators)}
-        if all(place[need] < place[operator] for operator in needs for need in needs[operator]):
-            return iter(block.operators)
-        try:
-            return iter(list(TopologicalSorter(needs).static_order()))
-        except CycleError as error:
-            name = error.args[1][0].outputs[0]
-            raise self.malformed(f"the graph has a cycle through {name!r}") from None
 
     def constants(self) -> list[Tensor]:
         """Every tensor with data. A name that is taken gets its block's name in front."""
@@ -115,6 +94,8 @@ def read(path: Path) -> Model:
     if not model.blocks:
         raise model.malformed("the graph has no blocks")
     _link_bodies(model, {block.name: block for block in model.blocks} | by_region)
+    for block in model.blocks:
+        _sort(model, block)
     return model
 
 
@@ -157,6 +138,26 @@ def _link_bodies(model: Model, by_name: dict[str, Block]) -> None:
         nested.difference_update(level)
     if nested:
         raise model.malformed(f"a graph contains itself, or lies more than {MAX_NESTING} deep")
+
+
+def _sort(model: Model, block: Block) -> None:
+    """Put each operator after those whose results it reads. A sound order is left as it is."""
+    places = {
+        name: place
+        for place, operator in enumerate(block.operators)
+        for name in operator.outputs
+        if not block.tensors.get(name, {}).get("variable")
+    }
+    needs = {
+        place: [places[name] for name in _reads(operator) if name in places]
+        for place, operator in enumerate(block.operators)
+    }
+    if any(need >= place for place in needs for need in needs[place]):
+        try:
+            block.operators = [block.operators[i] for i in TopologicalSorter(needs).static_order()]
+        except CycleError as error:
+            name = block.operators[error.args[1][0]].outputs[0]
+            raise model.malformed(f"the graph has a cycle through {name!r}") from None
 
 
 def _reads(operator: Operator) -> Iterator[str]:

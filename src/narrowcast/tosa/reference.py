@@ -4,62 +4,85 @@ import json
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from narrowcast.numeric.formats import Format
 from narrowcast.precision.verification import CannotRun
+from narrowcast.storage.stream import write
 from narrowcast.storage.tensor import Array
+from narrowcast.tosa.model import format_of_tensor
+from narrowcast.tosa.reader import Table
+from narrowcast.tosa.writer import encode
 
-PROGRAM = "tosa_reference_model"
 CAUSE_LENGTH = 160
 
 
-class Output(NamedTuple):
-    name: str
-    format: Format | None
+@dataclass(frozen=True)
+class Results:
+    """One run's outputs. They stay on disk until they are asked for."""
+
+    files: Mapping[str, Path]
+    formats: Mapping[str, Format | None]
+
+    def __getitem__(self, name: str) -> Array:
+        values: Array = np.load(self.files[name])
+        row = self.formats.get(name)
+        return values.view(row.dtype) if row and values.dtype.kind == "V" else values
 
 
-def run(
-    program: str, graph: Path, inputs: Mapping[str, Array], outputs: Sequence[Output], limit: float
-) -> list[Path]:
-    """The `.npy` file of each output, in a new folder beside the graph. `limit` is in seconds."""
-    folder = Path(tempfile.mkdtemp(dir=graph.parent))
-    # Files go by number, as a tensor's name may be anything.
-    given = [folder / f"in{index}.npy" for index in range(len(inputs))]
-    results = [folder / f"out{index}.npy" for index in range(len(outputs))]
-    for path, values in zip(given, inputs.values(), strict=True):
-        np.save(path, np.asarray(values, order="C"))
-    description = {
-        "tosa_file": f"../{graph.name}",
-        "ifm_name": list(inputs),
-        "ifm_file": [path.name for path in given],
-        "ofm_name": [output.name for output in outputs],
-        "ofm_file": [path.name for path in results],
-    }
-    (folder / "desc.json").write_text(json.dumps(description))
-    command = [program, "--test_desc", str(folder / "desc.json"), "--tosa_level", "NONE"]
-    try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=limit)
-    except subprocess.TimeoutExpired:
-        raise CannotRun(f"{PROGRAM} did not finish in {limit:.0f} s") from None
-    if done.returncode or not all(path.exists() for path in results):
-        raise CannotRun(f"{PROGRAM} fails on it: {_cause(done.stderr.decode(errors='replace'))}")
-    return results
+class Program:
+    """A graph, written into a new folder, in which the block `entry` gives `outputs`."""
+
+    def __init__(
+        self, executable: str, folder: Path, graph: Table, entry: str, outputs: Sequence[str]
+    ) -> None:
+        self._executable, self._folder = executable, folder
+        self._outputs = list(dict.fromkeys(outputs))
+        regions = [r | {"blocks": list(map(dict, r.get("blocks", ())))} for r in graph["regions"]]
+        block = next(b for r in regions for b in r["blocks"] if b.get("name", "") == entry)
+        block["outputs"] = self._outputs
+        self._formats = {t.get("name"): format_of_tensor(t) for t in block.get("tensors", ())}
+        folder.mkdir()
+        write(folder / "graph.tosa", encode(graph | {"regions": regions}))
+
+    def run(self, inputs: Mapping[str, Array], seconds: float | None) -> Results:
+        folder = Path(tempfile.mkdtemp(dir=self._folder))
+        # Files go by number, as a tensor's name may be anything.
+        given = {name: folder / f"in{index}.npy" for index, name in enumerate(inputs)}
+        results = {name: folder / f"out{index}.npy" for index, name in enumerate(self._outputs)}
+        for name, path in given.items():
+            np.save(path, np.asarray(inputs[name], order="C"))
+        description = {
+            "tosa_file": "../graph.tosa",
+            "ifm_name": list(given),
+            "ifm_file": [path.name for path in given.values()],
+            "ofm_name": list(results),
+            "ofm_file": [path.name for path in results.values()],
+        }
+        (folder / "desc.json").write_text(json.dumps(description))
+        log = self._execute(folder / "desc.json", seconds)
+        if not all(path.exists() for path in results.values()):
+            raise _failure(log)
+        return Results(results, self._formats)
+
+    def _execute(self, description: Path, seconds: float | None) -> str:
+        command = [self._executable, "--test_desc", str(description), "--tosa_level", "NONE"]
+        try:
+            done = subprocess.run(command, input=b"", capture_output=True, timeout=seconds)
+        except subprocess.TimeoutExpired as error:
+            raise CannotRun(f"the reference model takes more than {error.timeout:.0f} s") from None
+        log = done.stderr.decode(errors="replace")
+        if done.returncode:
+            raise _failure(log)
+        return log
 
 
-def load(path: Path, output: Output) -> Array:
-    values: Array = np.load(path)
-    return (
-        values.view(output.format.dtype) if output.format and values.dtype.kind == "V" else values
-    )
-
-
-def _cause(log: str) -> str:
-    """The program puts where an error arose on one line, and what it is on the next."""
-    lines = log.splitlines()
+def _failure(log: str) -> CannotRun:
+    """The program says where an error arose on one line, and what it is on the next."""
+    lines = log.splitlines() or ["no message"]
     causes = (what for where, what in pairwise(lines) if "ERROR" in where)
-    return next(causes, lines[-1] if lines else "no message")[:CAUSE_LENGTH]
+    return CannotRun(f"the reference model fails: {next(causes, lines[-1])[:CAUSE_LENGTH]}")

@@ -1,0 +1,160 @@
+"""Running plans for a TOSA model, for the verifier."""
+
+import math
+import shutil
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from narrowcast.numeric.threads import core_count
+from narrowcast.precision import made_up
+from narrowcast.precision.analysis import is_float
+from narrowcast.precision.graph import Node, Role, Value
+from narrowcast.precision.metrics import Array, difference, worst_by_name
+from narrowcast.precision.plan import Plan
+from narrowcast.precision.samples import Feeds, Input, as_type, read_samples
+from narrowcast.precision.verification import CannotRun
+from narrowcast.results import Difference
+from narrowcast.tosa.apply import Rewrite
+from narrowcast.tosa.describe import Description
+from narrowcast.tosa.reference import Program, Results
+from narrowcast.tosa.schema import TYPE_NAMES
+
+MADE_UP_SECONDS = 120  # a made-up input may send a loop on for ever
+MADE_UP_PRODUCTS = 10**10  # each run in float16 takes most of a minute
+PATIENCE = 50  # times the original's time; the reference model is far slower in float16
+
+
+class ReferenceBench:
+    """Runs the original when it is made. Its files go in `folder`."""
+
+    def __init__(self, description: Description, program: str, folder: Path) -> None:
+        self._description, self._executable, self._folder = description, program, folder
+        model, options = description.model, description.graph.options
+        if len(model.entries) > 1:
+            raise CannotRun("the file holds several graphs")
+        [self._block] = model.entries
+        self._interface = description.wiring[self._block]
+        self.inputs: Literal["given", "made-up"] = "given" if options.inputs else "made-up"
+        self._inner = [
+            value
+            for operator in self._block.operators
+            for value in description.wiring[operator].values
+            if value.node and is_float(value) and not description.is_variable(value)
+        ]
+        names = [*self._block.outputs, *(value.name for value in self._inner)]
+        original = Program(program, folder / "original", model.table, self._block.name, names)
+        self._feeds, self._expected = self._run_original(original)
+        self.batches = len(self._feeds)
+        self.peaks: Mapping[Value, float] | None = {
+            value: max(_peak(results[value.name]) for results in self._expected)
+            for value in self._inner
+        } | {
+            value: max(_peak(feeds[value.name]) for feeds in self._feeds)
+            for value in filter(is_float, self._interface.values)
+        }
+
+    def emulated(self, plan: Plan) -> list[Difference]:
+        names = self._block.outputs
+        try:
+            found = self._run_plan(plan, Rewrite(self._description, plan), names, self._feeds)
+        except CannotRun as cause:
+            return [Difference(name, math.inf, problem=str(cause)) for name in names]
+        return worst_by_name(
+            difference(name, got[name], expected[name])
+            for got, expected in zip(found, self._expected, strict=True)
+            for name in names
+        )
+
+    def plain(self, plan: Plan) -> list[Difference]:
+        return []  # the reference model already rounds after every operator
+
+    def local_errors(self, plan: Plan) -> Mapping[Value, float]:
+        rewrite = Rewrite(self._description, plan)
+        names = {value: rewrite.versions[value].name for value in self._inner}
+        try:
+            [got] = self._run_plan(plan, rewrite, list(names.values()), self._feeds[:1])
+        except CannotRun:
+            return {}
+        expected = self._expected[0]
+        return {v: difference(name, got[name], expected[v.name]).error for v, name in names.items()}
+
+    def _run_original(self, original: Program) -> tuple[list[Feeds], list[Results]]:
+        """On made-up inputs, prefers those that give no NaN, which leaves nothing to compare."""
+        options = self._description.graph.options
+        wanted = list(map(self._input, self._interface.values))
+        given = read_samples(options.inputs, wanted)
+        if not given and sum(map(_products, self._description.graph.nodes)) > MADE_UP_PRODUCTS:
+            raise CannotRun("the reference model would take minutes; --inputs runs it all the same")
+        outcome, failure = None, CannotRun("its inputs are too large to make up")
+        for batches in [given] if given else made_up.attempts(wanted):
+            options.progress("Running the original", 0, 1)
+            start = time.perf_counter()
+            try:
+                outcome = batches, _run_all(original, batches, None if given else MADE_UP_SECONDS)
+            except CannotRun as cause:
+                failure = CannotRun(f"{self._description.model.path}: {cause}")
+                if time.perf_counter() - start < MADE_UP_SECONDS:
+                    continue
+                break
+            self._patience = PATIENCE * (time.perf_counter() - start + 1)
+            if not any(_has_nan(got[name]) for got in outcome[1] for name in self._block.outputs):
+                break
+        if outcome is None:
+            raise failure
+        return outcome
+
+    def _input(self, value: Value) -> Input:
+        code = self._description.tables.get(value, {}).get("type", 0)
+        if not value.format and TYPE_NAMES[code] != "bool":
+            raise CannotRun(f"its input {value.name!r} has a type that NumPy lacks")
+        dims = (
+            None
+            if value.shape is None
+            else tuple("" if size is None else size for size in value.shape)
+        )
+        return Input(value, value.format.dtype if value.format else np.dtype(bool), dims)
+
+    def _run_plan(
+        self, plan: Plan, rewrite: Rewrite, outputs: Sequence[str], batches: list[Feeds]
+    ) -> list[Results]:
+        folder = self._folder / "trial"
+        shutil.rmtree(folder, ignore_errors=True)
+        program = Program(self._executable, folder, rewrite.graph(), self._block.name, outputs)
+        types = {v.name: row.dtype for v in self._interface.values if (row := plan.produced(v))}
+        narrowed = [
+            {name: as_type(x, types.get(name, x.dtype), strict=False) for name, x in feeds.items()}
+            for feeds in batches
+        ]
+        return _run_all(program, narrowed, self._patience)
+
+
+def _run_all(program: Program, batches: list[Feeds], seconds: float | None) -> list[Results]:
+    with ThreadPoolExecutor(core_count()) as pool:
+        return list(pool.map(lambda feeds: program.run(feeds, seconds), batches))
+
+
+def _products(node: Node) -> float:
+    """About how many multiplications a node makes: its second factor, for each row of output."""
+    if node.role is not Role.PRODUCT or not (shape := node.outputs[0].shape):
+        return 0
+    return node.outputs[0].size / (shape[-1] or 1) * node.data[1].size / _batch(node)
+
+
+def _batch(node: Node) -> int:
+    """A MATMUL has a second factor for each item of the batch."""
+    shape = node.data[1].shape
+    return (shape[0] or 1) if shape and len(shape) == 3 else 1
+
+
+def _has_nan(values: Array) -> bool:
+    return bool(np.isnan(values).any())
+
+
+def _peak(values: Array) -> float:
+    sizes = np.abs(values.astype(np.float32))
+    return float(sizes.max(initial=0, where=np.isfinite(sizes)))
