@@ -9,6 +9,8 @@ import click
 
 from narrowcast.cli.comparison import compare_command
 from narrowcast.cli.conversion import convert_command
+from narrowcast.cli.inspection import inspect_command
+from narrowcast.cli.pictures import image_command
 from narrowcast.errors import NarrowcastError, UsageError
 from narrowcast.report.text import printable
 
@@ -26,7 +28,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[convert_command, compare_command],
+    commands=[convert_command, inspect_command, compare_command, image_command],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="narrowcast")

@@ -34,6 +34,11 @@ def measurer(source: Format, target: Format) -> "Kernel":
         return _measurer(source, target)
 
 
+def tallier(source: Format) -> "Kernel":
+    with building:
+        return _tallier(source)
+
+
 def stream_key(seed: int) -> int:
     """Where a seed starts in the random stream. Nearby seeds start far apart."""
     return seed * 0xD1342543DE82EF95 % 2**64
@@ -56,6 +61,13 @@ def _measurer(source: Format, target: Format) -> "Kernel":
 
     step, host = partial(steps.measure, source, target), cpu.host()
     return jit.Kernel(step, host.register_bits // max(source.bits, 32), (source.itemsize, 0), host)
+
+
+@cache
+def _tallier(source: Format) -> "Kernel":
+    from narrowcast.numeric import cpu, jit, steps
+
+    return jit.Kernel(partial(steps.tally_exponents, source), 8, (source.itemsize, 0), cpu.host())
 
 
 def _refuse_quantization(source: Format, target: Format) -> None:

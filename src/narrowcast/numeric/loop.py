@@ -23,6 +23,7 @@ TOTALS = (
 )
 STRUCT_CODES = {"f": "d", "i": "q", "u": "Q"}
 ENTRY = "kernel"
+TALLIES = 4  # neighbours often share a slot, and would wait for each other on one counter
 CACHE_LINE = 64
 PREFETCH_DISTANCE = 4096  # bytes; hardware alone looks too near for a loop with this much to do
 # source, destination, count, key of the random stream, totals
@@ -48,6 +49,16 @@ class Loop:
 
     def store(self, lanes: Lanes) -> None:
         self._builder.store(lanes.value, self._place(self._destination, lanes.value.type), align=1)
+
+    def tally(self, slots: Lanes) -> None:
+        """Add one to each lane's slot. The destination is a table of uint32, `TALLIES` wide."""
+        for lane in range(self._width):
+            row = self._builder.extract_element((slots * TALLIES).value, INDEX(lane))
+            cell = self._builder.gep(self._destination, [row], source_etype=INDEX)
+            cell = self._builder.gep(cell, [INDEX(lane % TALLIES)], source_etype=INDEX)
+            self._builder.store(
+                self._builder.add(self._builder.load(cell, typ=INDEX), INDEX(1)), cell
+            )
 
     def positions(self) -> Lanes:
         """Each lane's index, plus the kernel's key."""

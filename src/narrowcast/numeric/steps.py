@@ -1,11 +1,11 @@
-"""What the two kinds of kernel do with one vector: convert it, or measure how it would convert."""
+"""What each kind of kernel does with one vector: convert it, measure it, or tally it."""
 
 import math
 
 import numpy as np
 
 from narrowcast.numeric.floats import CARRIERS, code_of, decode, magnitude_of, max_code
-from narrowcast.numeric.formats import Format
+from narrowcast.numeric.formats import FLOAT64, Format
 from narrowcast.numeric.lanes import Lanes, unsigned
 from narrowcast.numeric.loop import Loop
 from narrowcast.numeric.modes import Mode
@@ -97,6 +97,16 @@ def _measure_integers(value: Lanes, source: Format, target: Format, loop: Loop) 
     high = (magnitude >> 32).astype(np.float64) * 2.0**32
     error = (high - rounded) + low
     _sum_squares((high + low).replaced(overflowed, 0), error.replaced(overflowed, 0), loop)
+
+
+def tally_exponents(source: Format, loop: Loop) -> None:
+    """Tally each value's exponent field as a float64. Zeros go with infinities and NaNs."""
+    loaded = loop.load(unsigned(source.bits) if source.is_float else source.dtype)
+    value = decode(loaded, source, loop.cpu) if source.is_float else loaded
+    magnitude = magnitude_of(value.astype(np.float64))
+    loop.tally(
+        magnitude.replaced(magnitude.equals(0), max_code(FLOAT64) + 1) >> FLOAT64.mantissa_bits
+    )
 
 
 def _least_above_zero(a: Lanes, b: Lanes) -> Lanes:

@@ -1,0 +1,33 @@
+"""`narrowcast inspect`."""
+
+from typing import Any
+
+import click
+
+from narrowcast.cli import shared
+
+
+@click.command("inspect")
+@click.argument("src")
+@click.option(
+    "--to",
+    metavar="[FROM:]TYPE",
+    multiple=True,
+    default=["float16"],
+    help="The type to measure against. Repeatable.  [default: float16]",
+)
+@click.option("--all", "everything", is_flag=True, help="List every tensor, not only the worst.")
+@click.option("--json", "as_json", is_flag=True, help="Print everything as JSON.")
+@shared.dtype_option
+@shared.shape_option
+@shared.report_option
+@shared.overwrite_option
+def inspect_command(everything: bool, as_json: bool, **arguments: Any) -> None:
+    """Show the types, sizes and ranges of SRC's tensors, and what would not fit."""
+    from narrowcast.api.inspection import inspect
+    from narrowcast.report.document import document
+    from narrowcast.report.inspection import text
+
+    with shared.progress_bar() as progress:
+        result = inspect(**arguments, progress=progress)
+    click.echo(document(result) if as_json else text(result, everything=everything), nl=not as_json)

@@ -1,0 +1,52 @@
+"""What `inspect` finds, as plain data. `narrowcast.report` renders it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(slots=True)
+class TensorFacts:
+    """One stored tensor. Types such as bool are not read, and have no range."""
+
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    elements: int
+    bytes: int
+    target: str | None = None  # None if no target applies to its type
+    problem: str = ""  # why its values would keep it from the target
+    lowest: float | None = None  # of the finite values
+    highest: float | None = None
+    smallest: float | None = None  # the least magnitude above zero
+    nonfinite: int = 0
+    overflowed: int = 0
+    vanished: int = 0
+    error: float = 0.0  # relative L2, of rounding the values that do not overflow
+    exponents: dict[int, int] = field(default_factory=dict)  # values by floor(log2(abs(x)))
+
+
+@dataclass(frozen=True)
+class TypeShare:
+    """All tensors of one type."""
+
+    type: str
+    tensors: int
+    elements: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """The result of `inspect`."""
+
+    source: Path
+    size: int  # bytes, all files together
+    targets: list[str]
+    bytes_before: int  # of the tensors
+    bytes_after: int  # if every tensor without a problem were converted
+    types: list[TypeShare]  # the largest first
+    tensors: list[TensorFacts]  # the worst first
+
+    @property
+    def problems(self) -> list[TensorFacts]:
+        return [tensor for tensor in self.tensors if tensor.problem]

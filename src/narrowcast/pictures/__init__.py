@@ -1,0 +1,1 @@
+"""Pictures as the input tensors of models."""
