@@ -1,6 +1,7 @@
-"""`cast` beside torch, NumKong and NumPy, and `image` beside a Pillow script."""
+"""`cast` beside torch, NumKong and NumPy, and `image` and `inspect` beside NumPy scripts."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -10,9 +11,11 @@ from typing import get_args
 import numkong
 import numpy as np
 import torch
+from PIL import Image
+from safetensors.numpy import save_file
 
 import narrowcast
-from benchmarks.harness import best, table
+from benchmarks.harness import NARROWCAST, best, process, table
 from narrowcast.numeric.formats import format_of
 from narrowcast.numeric.modes import Rounding
 
@@ -30,11 +33,35 @@ SIZES = [100_000, 3_000_000, 50_000_000]
 NUMKONG_NAMES = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 SECONDS_A_CONTENDER = 0.15
 
+PILLOW_SCRIPT = """
+import sys, numpy as np
+from PIL import Image, ImageOps
+def load(path):
+    picture = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+    pixels = np.asarray(picture.resize((224, 224), Image.Resampling.BILINEAR), np.float32)
+    return ((pixels / 255 - 0.45) / 0.22).transpose(2, 0, 1)
+np.save(sys.argv[1], np.stack([load(path) for path in sys.argv[2:]]).astype(np.float16))
+"""
+SURVEY_SCRIPT = """
+import sys, numpy as np
+from safetensors import safe_open
+with safe_open(sys.argv[1], "numpy") as file:
+    for name in file.keys():
+        x = file.get_tensor(name)
+        y = x.astype(np.float16).astype(np.float32)
+        lost = np.isinf(y).sum(), ((y == 0) & (x != 0)).sum()
+        exponents = np.bincount(x.view(np.uint32).ravel() >> 23 & 255)
+        print(name, x.min(), x.max(), lost, np.linalg.norm(x - y) / np.linalg.norm(x))
+"""
+JOB_HEADER = ["Input", "API, s", "Command, s", "MiB", "Script, s", "MiB", "Speed-up"]
+
 
 def run(scratch: Path) -> None:
     against_peers()
     modes_and_layouts()
     cost_of_a_call()
+    pictures(scratch)
+    inspections(scratch)
 
 
 def weights(count: int, source: str) -> np.ndarray:
@@ -114,3 +141,34 @@ def cost_of_a_call() -> None:
     x = weights(1000, "float32")
     calls = {"narrowcast": partial(narrowcast.cast, x, "float16"), **peers(x, "float16")}
     table("A call on 1,000 values, in µs", list(calls), [list(map(microseconds, calls.values()))])
+
+
+def job_row(
+    call: Callable[[], object], arguments: list[object], script: list[object]
+) -> list[object]:
+    ours, theirs = process([NARROWCAST, *arguments]), process([sys.executable, "-c", *script])
+    figures = [ours.seconds, ours.peak_mib, theirs.seconds, theirs.peak_mib]
+    return [best(call, 3), *figures, theirs.seconds / ours.seconds]
+
+
+def pictures(scratch: Path) -> None:
+    coarse = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
+    photo, out = scratch / "photo.jpg", scratch / "batch.npy"
+    Image.fromarray(coarse).resize((640, 480)).save(photo, quality=90)
+    options = ["-o", out, "--overwrite", "--size", 224, "--mean", 0.45, "--std", 0.22]
+    rows = []
+    for paths in ([photo], [photo] * 1000):
+        call = partial(narrowcast.image, paths, out, size=224, mean=0.45, std=0.22, overwrite=True)
+        row = job_row(call, ["image", *paths, *options], [PILLOW_SCRIPT, out, *paths])
+        rows.append([f"{len(paths):,} of 640x480", *row])
+    table("image: JPEG pictures to 224x224, beside a Pillow script", JOB_HEADER, rows)
+
+
+def inspections(scratch: Path) -> None:
+    path, rows = scratch / "model.safetensors", []
+    for count, size in ((10, 1000), (50_000, 256), (64, 1 << 22)):
+        tensor = weights(size, "float32")
+        save_file({f"layer{index}.weight": tensor for index in range(count)}, path)
+        row = job_row(partial(narrowcast.inspect, path), ["inspect", path], [SURVEY_SCRIPT, path])
+        rows.append([f"{count:,} tensors of {size:,}", *row])
+    table("inspect, beside a NumPy script", JOB_HEADER, rows)

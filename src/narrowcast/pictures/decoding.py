@@ -83,7 +83,7 @@ def _deep_pixels(picture: Image.Image, framing: Framing) -> npt.NDArray[Any]:
 
     def plane(values: npt.NDArray[Any], blank: float) -> npt.NDArray[Any]:
         framed = _framed(Image.fromarray(values.astype(np.float32)), framing, blank)
-        return framed.astype(np.float64).clip(0, white) * MAX_LEVEL / white
+        return np.asarray(framed.clip(0, white), np.float64) * MAX_LEVEL / white
 
     clear = grey == picture.info.get("transparency", -1)
     blanks = np.atleast_1d(_blank(framing)) * white / MAX_LEVEL
