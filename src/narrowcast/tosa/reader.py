@@ -24,8 +24,9 @@ from narrowcast.tosa.schema import (
 # The fields that the file has, by name. An absent field stays absent, so nothing is invented.
 Table = dict[str, Any]
 
-MAX_GRAPH_BYTES = 64 << 20  # without tensor data; 10,000 operators take about 2 MiB
+MAX_GRAPH_BYTES = 32 << 20  # without tensor data; 10,000 operators take about 3 MiB
 MAX_SHARING = 8  # tables may be shared, but a small file must not unfold into a large graph
+TABLE_BYTES = 16  # what even an empty table counts as
 WORD = packer.uoffset.size
 
 
@@ -87,7 +88,7 @@ class _Decoder:
 
     def _table(self, name: str, position: int) -> Table:
         layout = self._layout(name, position)
-        self._spend(WORD * (1 + len(layout)))
+        self._spend(TABLE_BYTES + WORD * len(layout))
         table: Table = {}
         for field, kind, offset in layout:
             kind = self._attribute_table(table) if kind == UNION else kind

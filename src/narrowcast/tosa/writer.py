@@ -24,7 +24,10 @@ from narrowcast.tosa.schema import (
     UNION,
 )
 
-MAX_INLINE_BYTES = Builder.MAX_BUFFER_SIZE - 2 * MAX_GRAPH_BYTES
+MAX_INLINE_BYTES = Builder.MAX_BUFFER_SIZE - 4 * MAX_GRAPH_BYTES
+SHARED = {STRING, "[int]", "[string]", "Location"} | {
+    op for op in OPERATORS if DATA not in TABLES[op].values()
+}
 
 
 def encode(graph: Table) -> list[Piece]:
@@ -57,6 +60,7 @@ class _Encoder:
     def __init__(self, all_by_offset: bool) -> None:
         self._all_by_offset = all_by_offset
         self._builder = Builder()
+        self._built: dict[tuple[str, str], int] = {}
         self._vectors, self._outside = _Tail(), _Tail()
         self._offsets: list[int] = []  # where the builder has put a position within `_outside`
 
@@ -106,11 +110,19 @@ class _Encoder:
         return tensor, moved
 
     def _reference(self, kind: str, value: Any) -> int:
+        """Shapes, attributes and locations repeat, and building is slow: equal ones are shared."""
+        if kind not in SHARED:
+            return self._build(kind, value)
+        if (key := (kind, repr(value))) not in self._built:
+            self._built[key] = self._build(kind, value)
+        return self._built[key]
+
+    def _build(self, kind: str, value: Any) -> int:
         builder = self._builder
         if kind in TABLES:
             return self._table(kind, value)
         if kind == STRING:
-            return int(builder.CreateSharedString(value))
+            return int(builder.CreateString(value))
         if kind == DATA:
             length = bytes(ALIGNMENT - WORD) + packer.uoffset.pack(_length(value))
             self._vectors.add(length)
