@@ -9,7 +9,8 @@ from narrowcast.numeric.modes import Mode
 from narrowcast.options import Options, matching
 from narrowcast.precision.survival import mode_of, objection, overflows
 from narrowcast.results import Decision
-from narrowcast.storage.stream import Converted, Piece, measure
+from narrowcast.storage.pieces import Converted, Piece, unchanged
+from narrowcast.storage.stream import measure
 from narrowcast.storage.tensor import Tensor
 
 KEPT = "named by --keep"
@@ -64,7 +65,7 @@ def judge(tensors: Sequence[Tensor], fits: Mapping[int, Fit], rules: Rules) -> P
     """The plan, given a Fit at the index of every tensor that `rules` wants converted."""
     options = rules.options
     modes = {forced: mode_of(options, forced=forced) for forced in (False, True)}
-    pieces: list[Piece] = [tensor.data for tensor in tensors]
+    pieces: list[Piece] = [unchanged(tensor) for tensor in tensors]
     decisions = []
     for index, tensor in enumerate(tensors):
         source, name = tensor.format, tensor.name

@@ -24,23 +24,21 @@ def check_destinations(
     if len({_real(destination) for destination in destinations}) < len(destinations):
         raise DestinationError(f"{destinations[0]}: two outputs share a name; choose another")
     for destination in destinations:
-        identity = _identity(destination)
+        place = _place(destination)
+        identity = _identity(place)
         clashes = [
             ("is the source", own.get(identity)),
             ("holds the source", identity and around.get(identity)),
-            *(
-                ("lies in the source", own.get(_identity(f)))
-                for f in _folders_around([destination])
-            ),
+            *(("lies in the source", own.get(_identity(f))) for f in _folders_around([place])),
         ]
         for relation, source in clashes:
             if source:
                 raise DestinationError(
                     f"{destination}: the destination {relation} {source}; choose another"
                 )
-        if identity and not (destination.is_file() or destination.is_dir()):
+        if identity and not (place.is_file() or place.is_dir()):
             raise DestinationError(f"{destination}: not a regular file; choose another destination")
-        if os.path.lexists(destination) and not overwrite:
+        if os.path.lexists(place) and not overwrite:
             raise DestinationError(f"{destination}: exists already; --overwrite replaces it")
 
 
@@ -54,9 +52,7 @@ def staged(
     refer to each other work there. The first destination is the last to appear.
     """
     check_destinations(destinations, sources, overwrite=overwrite)
-    places = [
-        Path(os.path.realpath(d.parent), d.name) if d.name else _real(d) for d in destinations
-    ]
+    places = [_place(destination) for destination in destinations]
     with ExitStack() as cleanup:
         try:
             stages = {parent: _stage(parent, cleanup) for parent in {p.parent for p in places}}
@@ -123,6 +119,11 @@ def _publish(moves: list[tuple[Path, Path]]) -> None:
 def _move_back(origin: Path, goal: Path) -> None:
     if not os.path.lexists(origin):
         goal.rename(origin)
+
+
+def _place(path: Path) -> Path:
+    """Where a destination is. If it is itself a link, the link is replaced and not followed."""
+    return _real(path) if path.name in ("", "..") else _real(path.parent) / path.name
 
 
 def _real(path: Path) -> Path:

@@ -1,9 +1,13 @@
-"""Paths named inside a user's files, which must not lead elsewhere on the machine."""
+"""Checks on a user's files, and on paths named in them, which must not lead elsewhere."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 
-from narrowcast.errors import InputError, MissingFileError
+from narrowcast.errors import FileError, InputError, MissingFileError, NarrowcastError
+
+LFS_POINTER = b"version https://git-lfs"
 
 
 def member(folder: Path, name: str, named_by: Path) -> Path:
@@ -30,6 +34,29 @@ def member(folder: Path, name: str, named_by: Path) -> Path:
     return path
 
 
+def refuse_pointer(path: Path) -> None:
+    """Refuse the stand-in that Git leaves for a large file that was not fetched."""
+    with path.open("rb") as file:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise InputError(f"{path}: a Git LFS pointer, not the data; run `git lfs pull`")
+
+
+@contextmanager
+def file_errors(subject: object) -> Iterator[None]:
+    """Turn the operating system's errors into ours."""
+    try:
+        yield
+    except NarrowcastError:
+        raise
+    except OSError as error:
+        kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
+        failure = kind(f"{error.filename or subject}: {error.strerror or error}")
+        failure.errno = error.errno
+        raise failure from error
+
+
 def _blob_folders(folder: Path) -> list[Path]:
-    """The Hugging Face cache keeps `REPO/snapshots/REVISION/...` as links into `REPO/blobs`."""
-    return [above.parent / "blobs" for above in folder.parents if above.name == "snapshots"]
+    """Hugging Face's `CACHE/REPO/snapshots/...` link into `REPO/blobs`, and on to `CACHE/blobs`."""
+    repos = [above.parent for above in folder.parents if above.name == "snapshots"]
+    caches = [repo.parent for repo in repos if "--" in repo.name]
+    return [home / "blobs" for home in (*repos, *caches)]

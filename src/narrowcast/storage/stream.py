@@ -1,139 +1,142 @@
 """Measuring and writing tensors a chunk at a time, on all cores."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import errno
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
+from typing import TypeVar
 
-import numpy as np
-
-from narrowcast.errors import RangeError
-from narrowcast.numeric.buffers import convert_buffer
-from narrowcast.numeric.fit import Fit, measure_buffer
-from narrowcast.numeric.formats import Format
-from narrowcast.numeric.modes import Mode
+from narrowcast.numeric.fit import Fit, measure_buffer, measure_segments
+from narrowcast.numeric.formats import Format, format_of
+from narrowcast.storage.parts import Part, cut, joined, neighbours, share
+from narrowcast.storage.pieces import Converted, Piece, size_of
 from narrowcast.storage.progress import Progress, silent
-from narrowcast.storage.tensor import Array, Extent, Tensor
-from narrowcast.storage.workers import Workspace, run
+from narrowcast.storage.tensor import Tensor
+from narrowcast.storage.tiles import read_run, read_tile, runs
+from narrowcast.storage.workers import Workspace
 
-CHUNK = 1 << 18  # elements: a chunk and its result stay in the processor's cache
+__all__ = ["Converted", "Piece", "measure", "scan", "size_of", "write"]
 
-Span = tuple[int, int, int]  # which item, its first element, and how many
+Result = TypeVar("Result")
 
-
-@dataclass(frozen=True, slots=True)
-class Converted:
-    """A tensor's values in another format."""
-
-    tensor: Tensor
-    target: Format
-    mode: Mode
-
-    @property
-    def nbytes(self) -> int:
-        return self.tensor.count * self.target.itemsize
-
-    def read(self) -> Array:
-        out = np.empty(self.nbytes, np.uint8)
-        width = self.target.itemsize
-
-        def work(space: Workspace, spans: list[Span]) -> int:
-            [(_, start, count)] = spans
-            _convert(space, self, start, out.data[start * width : (start + count) * width])
-            return count
-
-        run(_batches([self.tensor.count]), work)
-        return out.view(self.target.dtype).reshape(self.tensor.shape)
+BYTE = format_of("uint8")
 
 
-Piece = bytes | memoryview | Extent | Converted
+def scan(
+    tensors: Sequence[Tensor],
+    visit: Callable[[int, memoryview], Result],
+    progress: Progress = silent,
+) -> list[list[Result]]:
+    """For each tensor, what `visit(index, chunk)` gives for its little-endian chunks."""
+    found: dict[Part, Result] = {}
 
+    def work(space: Workspace, part: Part) -> None:
+        found[part] = visit(part.item, read_run(space, tensors[part.item], part.start, part.size))
 
-def size_of(piece: Piece) -> int:
-    if isinstance(piece, Extent):
-        return piece.size
-    return len(piece) if isinstance(piece, bytes) else piece.nbytes
+    share(cut(tensors), work, progress, "Measuring", tensors)
+    results: list[list[Result]] = [[] for _ in tensors]
+    for part in sorted(found):
+        results[part.item].append(found[part])
+    return results
 
 
 def measure(jobs: Sequence[tuple[Tensor, Format]], progress: Progress = silent) -> list[Fit]:
     """How each tensor fits its target."""
-    counts = [tensor.count for tensor, _ in jobs]
-    parts: dict[tuple[int, int], Fit] = {}
+    tensors = [tensor for tensor, _ in jobs]
+    groups = list(neighbours(tensors, (target for _, target in jobs)))
 
-    def work(space: Workspace, spans: list[Span]) -> int:
-        for index, start, count in spans:
-            tensor, target = jobs[index]
-            assert tensor.format
-            data = _read(space, tensor, start, count)
-            parts[index, start] = measure_buffer(data, tensor.format, target)
-        return sum(count for _, _, count in spans)
+    def visit(index: int, data: memoryview) -> list[Fit]:
+        group = groups[index]
+        tensor, target = jobs[group[0]]
+        assert tensor.format
+        if len(group) == 1:
+            return [measure_buffer(data, tensor.format, target)]
+        return measure_segments(data, [tensors[i].count for i in group], tensor.format, target)
 
-    total = sum(counts)
-    run(_batches(counts), work, lambda done: progress("Measuring", done, total))
-    fits = [Fit()] * len(jobs)
-    for (index, start), fit in sorted(parts.items()):
-        fits[index] = fits[index] + fit if start else fit
+    fits: list[Fit] = []
+    scanned = scan([joined(tensors, group) for group in groups], visit, progress)
+    for group, chunks in zip(groups, scanned, strict=True):
+        if len(chunks) == 1:
+            fits += chunks[0]
+        else:  # one large tensor, or nothing but empty ones
+            fits += [sum((fit for [fit] in chunks), Fit())] * len(group)
     return fits
 
 
-def write(path: Path, pieces: Iterable[Piece], progress: Progress = silent) -> None:
-    """Create a file of the pieces, back to back."""
-    items = list(pieces)
-    widths = [item.target.itemsize if isinstance(item, Converted) else 1 for item in items]
-    sizes = [size_of(item) for item in items]
+def write(path: Path, pieces: Iterable[Piece], progress: Progress = silent) -> dict[str, Fit]:
+    """Create a file of the pieces, back to back. Returns the Fits of those marked `measured`."""
+    items = list(_fused(pieces))
+    tensors = [_source(item) for item in items]
+    offsets = [0, *accumulate(item.nbytes for item in items)]
+    fits: dict[int, dict[int, Fit]] = {
+        index: {}
+        for index, item in enumerate(items)
+        if isinstance(item, Converted) and item.measured
+    }
 
-    def placed() -> Iterator[tuple[int, int, list[Span]]]:
-        offset = 0
-        for spans in _batches(size // width for size, width in zip(sizes, widths, strict=True)):
-            size = sum(count * widths[index] for index, _, count in spans)
-            yield offset, size, spans
-            offset += size
-
-    def work(space: Workspace, job: tuple[int, int, list[Span]]) -> int:
-        offset, size, spans = job
-        out, end = space.buffer("out", size), 0
-        for index, start, count in spans:
-            item, begin, end = items[index], end, end + count * widths[index]
-            if isinstance(item, Converted):
-                _convert(space, item, start, out[begin:end])
+    def work(space: Workspace, part: Part) -> None:
+        index, start, size, box = part
+        item, tensor = items[index], tensors[index]
+        out = data = read_tile(space, tensor, box) if box else read_run(space, tensor, start, size)
+        if isinstance(item, Converted):
+            out = space.buffer("out", size * item.target.itemsize)
+            if box:
+                item.convert_tile(data, out, box)
             else:
-                space.read_into(out[begin:end], item, start)
-        space.write_at(path, offset, out)
-        return size
+                item.convert(data, out, start)
+            if item.measured and tensor.format:
+                fits[index][start] = measure_buffer(data, tensor.format, item.target)
+        starts, length = runs(tensor.shape, box) if box else ([start], size)
+        width = len(out) // size
+        for at, first in zip(range(0, len(out), length * width), starts, strict=True):
+            space.write_at(path, offsets[index] + first * width, out[at : at + length * width])
 
-    path.write_bytes(b"")
-    total = sum(sizes)
-    run(placed(), work, lambda done: progress("Writing", done, total))
-
-
-def _batches(counts: Iterable[int]) -> Iterator[list[Span]]:
-    """Cut large items and join small ones, into batches of up to two chunks."""
-    spans: list[Span] = []
-    held = 0
-    for index, count in enumerate(counts):
-        for start in range(0, count, CHUNK):
-            spans.append((index, start, min(CHUNK, count - start)))
-            held += spans[-1][2]
-            if held >= CHUNK:
-                yield spans
-                spans, held = [], 0
-    if spans:
-        yield spans
+    allocate(path, offsets[-1])
+    share(cut(tensors, in_c_order=True), work, progress, "Writing", tensors)
+    return {
+        tensors[index].name: sum((parts[start] for start in sorted(parts)), Fit())
+        for index, parts in fits.items()
+    }
 
 
-def _read(space: Workspace, tensor: Tensor, start: int, count: int) -> memoryview:
-    assert tensor.format
-    data = space.buffer("in", count * tensor.format.itemsize)
-    space.read_into(data, tensor.data, start * tensor.format.itemsize)
-    return data
+def allocate(path: Path, size: int) -> None:
+    """Create a file with its room reserved: a full disk shows at once, and writing is faster."""
+    with path.open("wb") as file:
+        if size and hasattr(os, "posix_fallocate"):
+            try:
+                os.posix_fallocate(file.fileno(), 0, size)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+                    raise
 
 
-def _convert(space: Workspace, piece: Converted, start: int, out: memoryview) -> None:
-    tensor, target = piece.tensor, piece.target
-    assert tensor.format
-    data = _read(space, tensor, start, len(out) // target.itemsize)
-    counts = convert_buffer(data, tensor.format, out, target, piece.mode, start)
-    if counts.overflowed and piece.mode.overflow == "raise":
-        raise RangeError(
-            f"tensor {tensor.name!r} has values that overflow {target}; "
-            "choose a wider type, or --overflow saturate or ieee"
-        )
+def _source(item: Tensor | Converted) -> Tensor:
+    return item.tensor if isinstance(item, Converted) else item
+
+
+def _fused(pieces: Iterable[Piece]) -> Iterator[Tensor | Converted]:
+    """The pieces as tensors, with small neighbours joined where they are treated alike."""
+    items = [
+        piece
+        if isinstance(piece, Converted | Tensor)
+        else Tensor("", BYTE, (size_of(piece),), piece)
+        for piece in pieces
+    ]
+    tensors = [_source(item) for item in items]
+    for group in neighbours(tensors, map(_treatment, items)):
+        item = items[group[0]]
+        if len(group) == 1:
+            yield item
+        elif isinstance(item, Converted):
+            yield replace(item, tensor=joined(tensors, group))
+        else:
+            yield joined(tensors, group)
+
+
+def _treatment(item: Tensor | Converted) -> object:
+    if isinstance(item, Tensor):
+        return item.format
+    alone = item.measured or item.mode.rounding == "stochastic"
+    return None if alone else (item.target, item.mode)

@@ -1,7 +1,8 @@
 """A tensor as a place in a file, read only when its values are needed."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from narrowcast.numeric.formats import Format
 
 Array = npt.NDArray[Any]
 
+NUMPY_TYPES = ("bool", "complex64", "complex128")  # without a format, but readable
+
 
 @dataclass(frozen=True, slots=True)
 class Extent:
@@ -21,6 +24,7 @@ class Extent:
     path: Path
     offset: int
     size: int
+    owner: object = field(default=None, compare=False, repr=False)  # keeps a scratch file alive
 
 
 def cut_short(path: Path) -> InputError:
@@ -29,13 +33,15 @@ def cut_short(path: Path) -> InputError:
 
 @dataclass(frozen=True, slots=True)
 class Tensor:
-    """Little-endian values in C order. Without a format, they can only pass through."""
+    """Stored values. Without a format, they can only pass through."""
 
     name: str
     format: Format | None
     shape: tuple[int, ...]
     data: Extent | bytes | memoryview
     type_name: str = ""  # of a type without a format, such as bool
+    big_endian: bool = False
+    order: tuple[int, ...] = ()  # the axes as they are stored, outermost first; empty for C order
 
     @property
     def count(self) -> int:
@@ -47,9 +53,31 @@ class Tensor:
             return self.count * self.format.itemsize
         return self.data.size if isinstance(self.data, Extent) else memoryview(self.data).nbytes
 
+    @property
+    def itemsize(self) -> int:
+        return self.format.itemsize if self.format else self.nbytes // max(self.count, 1)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `data` is little-endian and in C order, as all outputs are."""
+        return not (self.big_endian or self.order)
+
+    @property
+    def stored_axes(self) -> Sequence[int]:
+        return self.order or range(len(self.shape))
+
+    def transposed(self, axes: Sequence[int]) -> "Tensor":
+        """The same data seen with permuted axes, as by `np.transpose`."""
+        shape = tuple(self.shape[axis] for axis in axes)
+        order = tuple(axes.index(axis) for axis in self.stored_axes)
+        long_axes = [axis for axis in order if shape[axis] > 1]
+        unmoved = long_axes == sorted(long_axes) or not self.nbytes
+        return replace(self, shape=shape, order=() if unmoved else order)
+
     def read(self) -> Array:
         """The values, as a new array."""
-        return np.array(self.mapped())
+        values = self.mapped()
+        return values.astype(values.dtype.newbyteorder("="), order="C")
 
     def mapped(self) -> Array:
         """The values, read-only and not copied. A type that NumPy lacks comes as flat bytes."""
@@ -63,6 +91,9 @@ class Tensor:
         else:
             raw = np.empty(0, np.uint8)
         raw.flags.writeable = False
-        if self.format is None and self.type_name not in np.sctypeDict:
+        if self.format is None and self.type_name not in NUMPY_TYPES:
             return raw
-        return raw.view(self.format.dtype if self.format else self.type_name).reshape(self.shape)
+        dtype = self.format.dtype if self.format else np.dtype(self.type_name)
+        values = raw.view(dtype.newbyteorder() if self.big_endian else dtype)
+        stored = values.reshape([self.shape[axis] for axis in self.stored_axes])
+        return stored.transpose(np.argsort(self.order)) if self.order else stored

@@ -1,22 +1,22 @@
 """Threads that share a list of jobs, each with its own buffers and open files."""
 
-import os
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from io import BufferedReader
+from io import BufferedRandom
 from itertools import chain, islice
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 
+from narrowcast.numeric.threads import core_count
 from narrowcast.storage.tensor import Extent, cut_short
 
 Job = TypeVar("Job")
 
-MAX_THREADS = 16  # enough to saturate memory; more would only add buffers
 MAX_OPEN_FILES = 4  # for each thread: a model may have thousands of data files
+SMALL_BUFFER = 512  # buffered files retry short reads and writes; larger ones would read ahead
 
 
 class Workspace:
@@ -24,7 +24,7 @@ class Workspace:
 
     def __init__(self) -> None:
         self._buffers: dict[str, memoryview] = {}
-        self._files: dict[Path, BufferedReader] = {}
+        self._files: dict[Path, BufferedRandom] = {}
 
     def buffer(self, role: str, size: int) -> memoryview:
         """Scratch memory, valid until the next request for the same role."""
@@ -33,12 +33,12 @@ class Workspace:
             held = self._buffers[role] = np.empty(size, np.uint8).data
         return held[:size]
 
-    def file(self, path: Path, mode: str = "rb") -> BufferedReader:
+    def file(self, path: Path, mode: str = "rb") -> BufferedRandom:
         if (file := self._files.get(path)) is None:
             if len(self._files) == MAX_OPEN_FILES:
                 self._files.pop(next(iter(self._files))).close()
-            file = self._files[path] = path.open(mode)  # type: ignore[assignment]
-        return file  # type: ignore[return-value]
+            file = self._files[path] = cast(BufferedRandom, path.open(mode, buffering=SMALL_BUFFER))
+        return file
 
     def read_into(self, out: memoryview, data: Extent | bytes | memoryview, start: int) -> None:
         if not isinstance(data, Extent):
@@ -57,11 +57,6 @@ class Workspace:
     def close(self) -> None:
         while self._files:
             self._files.popitem()[1].close()
-
-
-def core_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, MAX_THREADS)
 
 
 def run(

@@ -1,0 +1,85 @@
+"""What a file is made of: bytes, runs of other files, and tensors to convert on the way."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from narrowcast.errors import RangeError
+from narrowcast.numeric.buffers import convert_buffer
+from narrowcast.numeric.formats import Format
+from narrowcast.numeric.modes import Mode
+from narrowcast.storage.tensor import Array, Extent, Tensor
+from narrowcast.storage.tiles import Box, read_tile, runs, tiles
+from narrowcast.storage.workers import Workspace, run
+
+
+@dataclass(frozen=True, slots=True)
+class Converted:
+    """A tensor's values in another format."""
+
+    tensor: Tensor
+    target: Format
+    mode: Mode
+    measured: bool = False  # `write` also takes the tensor's Fit, while it has the values at hand
+
+    @property
+    def nbytes(self) -> int:
+        return self.tensor.count * self.target.itemsize
+
+    def read(self) -> Array:
+        return fill(np.empty(self.tensor.shape, self.target.dtype), self)
+
+    def convert(self, data: memoryview, out: memoryview, start: int) -> None:
+        """Convert a run of the tensor's elements, which begins at `start` in C order."""
+        assert self.tensor.format
+        counts = convert_buffer(data, self.tensor.format, out, self.target, self.mode, start)
+        if counts.overflowed and self.mode.overflow == "raise":
+            raise overflow_error(self.tensor, self.target)
+
+    def convert_tile(self, data: memoryview, out: memoryview, box: Box) -> None:
+        if self.mode.rounding != "stochastic":  # only that depends on an element's place
+            self.convert(data, out, 0)
+            return
+        starts, length = runs(self.tensor.shape, box)
+        read, written = length * self.tensor.itemsize, length * self.target.itemsize
+        for index, start in enumerate(starts):
+            self.convert(data[index * read : (index + 1) * read], out[index * written :], start)
+
+
+Piece = bytes | memoryview | Extent | Tensor | Converted
+
+
+def overflow_error(tensor: Tensor, target: Format) -> RangeError:
+    return RangeError(
+        f"tensor {tensor.name!r} has values that overflow {target}; "
+        "choose a wider type, or --overflow saturate or ieee"
+    )
+
+
+def size_of(piece: Piece) -> int:
+    if isinstance(piece, Extent):
+        return piece.size
+    return len(piece) if isinstance(piece, bytes) else piece.nbytes
+
+
+def unchanged(tensor: Tensor) -> Piece:
+    """The tensor in its own format."""
+    return tensor.data if tensor.is_plain else tensor
+
+
+def fill(out: Array, piece: Tensor | Converted) -> Array:
+    """Put the values into an array of their shape and type. It may have any strides."""
+    tensor = piece.tensor if isinstance(piece, Converted) else piece
+
+    def work(space: Workspace, box: Box) -> int:
+        data, place = read_tile(space, tensor, box), out[box] if box else out
+        if isinstance(piece, Converted):
+            if place.flags.c_contiguous and place.dtype.isnative:
+                piece.convert_tile(data, place.reshape(-1).view(np.uint8).data, box)
+                return 0
+            piece.convert_tile(data, data := space.buffer("out", place.nbytes), box)
+        place[...] = np.frombuffer(data, place.dtype.newbyteorder("=")).reshape(place.shape)
+        return 0
+
+    run(tiles(tensor) if out.nbytes else (), work)
+    return out

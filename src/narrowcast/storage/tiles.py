@@ -1,0 +1,99 @@
+"""Reading a tensor in boxes, so that its axes can be permuted in bounded memory."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+import numpy as np
+
+from narrowcast.storage.tensor import Array, Tensor
+from narrowcast.storage.workers import Workspace
+
+Box = tuple[slice, ...]
+
+CHUNK = 1 << 18  # elements: a chunk and its result stay in the processor's cache
+LARGEST_TILE = 1 << 20
+LONG_RUN = 1 << 13  # elements that are worth a system call
+
+
+def tiles(*tensors: Tensor, size: int = CHUNK) -> Iterator[Box]:
+    """Cover tensors of one shape with boxes that lie in long runs, as stored and in C order."""
+    shape = tensors[0].shape
+    if 0 in shape:
+        return iter(())
+    orders = [range(len(shape)), *(tensor.order for tensor in tensors if tensor.order)]
+    sides = [1] * len(shape)
+    while (volume := math.prod(sides)) < math.prod(shape):
+        length, axis = min(_run(shape, sides, order) for order in orders)
+        if volume * 2 > (size if length >= min(volume, LONG_RUN) else LARGEST_TILE):
+            break
+        sides[axis] = min(sides[axis] * 2, shape[axis])
+    cuts = (
+        [slice(start, min(start + side, whole)) for start in range(0, whole, side)]
+        for side, whole in zip(sides, shape, strict=True)
+    )
+    return product(*cuts)
+
+
+def sides_of(box: Box) -> list[int]:
+    return [cut.stop - cut.start for cut in box]
+
+
+def runs(shape: Sequence[int], box: Box) -> tuple[list[int], int]:
+    """Where a box lies in an array of C order: the start of each run, and their common length."""
+    length, cut_axis = _run(shape, sides_of(box), range(len(shape)))
+    starts = [0]
+    for axis, (whole, cut) in enumerate(zip(shape, box, strict=True)):
+        steps = range(cut.start, cut.stop) if axis < cut_axis else [cut.start]
+        starts = [start * whole + step for start in starts for step in steps]
+    return starts, length
+
+
+def read_run(space: Workspace, tensor: Tensor, start: int, count: int) -> memoryview:
+    """Elements in their stored order, little-endian. They last until the next read."""
+    width = tensor.itemsize
+    data = space.buffer("in", count * width)
+    space.read_into(data, tensor.data, start * width)
+    if tensor.big_endian:
+        np.frombuffer(data, f"u{width}").byteswap(inplace=True)
+    return data
+
+
+def read_tile(space: Workspace, tensor: Tensor, box: Box) -> memoryview:
+    """A box of elements in C order, little-endian. They last until the next read."""
+    axes, width = tensor.stored_axes, tensor.itemsize
+    stored_box = tuple(box[axis] for axis in axes)
+    starts, length = runs([tensor.shape[axis] for axis in axes], stored_box)
+    if not tensor.order and len(starts) == 1:
+        return read_run(space, tensor, starts[0], length)
+    size = length * width
+    stored, tile = (space.buffer(role, len(starts) * size) for role in ("in", "tile"))
+    for index, start in enumerate(starts):
+        space.read_into(stored[index * size : (index + 1) * size], tensor.data, start * width)
+    element = np.dtype(f"u{width}" if width in (1, 2, 4, 8) else f"V{width}")
+    values = np.frombuffer(stored, element).reshape(sides_of(stored_box))
+    if tensor.big_endian:
+        values.byteswap(inplace=True)
+    out = np.frombuffer(tile, element).reshape(sides_of(box))
+    _gather(out.squeeze(), values.transpose(np.argsort(axes)).squeeze())
+    return tile
+
+
+def _run(shape: Sequence[int], sides: Sequence[int], order: Sequence[int]) -> tuple[int, int]:
+    """The length of a box's runs under an order of the axes, and the axis that ends them."""
+    length = 1
+    for axis in reversed(order):
+        length *= sides[axis]
+        if sides[axis] < shape[axis]:
+            return length, axis
+    return length, 0
+
+
+def _gather(out: Array, values: Array) -> None:
+    """Copy. NumPy loops along the last axis, which is slow if it is short or thrashes the cache."""
+    if values.ndim < 2 or (values.shape[-1] > 4 and values.strides[-1] % 256):
+        out[...] = values
+        return
+    step = 1 if values.shape[-1] <= 4 else 8
+    for start in range(0, values.shape[-1], step):
+        out[..., start : start + step] = values[..., start : start + step]

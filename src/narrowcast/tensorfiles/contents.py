@@ -1,0 +1,53 @@
+"""What a tensor file holds, whichever kind it is."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from narrowcast.errors import InputError
+from narrowcast.numeric.fit import Fit
+from narrowcast.numeric.formats import Format
+from narrowcast.storage.pieces import Converted, Piece
+from narrowcast.storage.progress import Progress
+from narrowcast.storage.tensor import Tensor
+
+MAX_RANK = 64  # NumPy's limit
+MAX_ELEMENTS = 1 << 56
+FOREIGN = "file"  # the type name of an archive's member that is no tensor
+
+
+@dataclass(frozen=True)
+class Contents:
+    path: Path
+    tensors: list[Tensor]  # in the order of their data, each with a name of its own
+    header: Mapping[str, Any] | None = None  # of a safetensors file: its metadata and its order
+    deflated: frozenset[str] = frozenset()  # the tensors that an archive holds compressed
+
+
+# Writes a piece for each tensor, and returns the Fits of those marked `measured`.
+Writer = Callable[[Path, Contents, Sequence[Piece], Progress], dict[str, Fit]]
+
+
+def is_shape(shape: object) -> bool:
+    """Whether a header's value is a shape that an array could have."""
+    if not isinstance(shape, list | tuple) or len(shape) > MAX_RANK:
+        return False
+    for size in shape:
+        if type(size) is not int or size < 0:
+            return False
+    return math.prod(filter(None, shape)) <= MAX_ELEMENTS
+
+
+def written_type(tensor: Tensor, piece: Piece) -> Format | str:
+    return piece.target if isinstance(piece, Converted) else tensor.format or tensor.type_name
+
+
+def only_tensor(contents: Contents, kind: str) -> Tensor:
+    if len(contents.tensors) != 1 or contents.tensors[0].type_name == FOREIGN:
+        raise InputError(
+            f"{contents.path}: does not hold exactly one tensor, as {kind} must; "
+            "write .npz or .safetensors"
+        )
+    return contents.tensors[0]

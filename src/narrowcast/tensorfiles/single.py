@@ -1,0 +1,73 @@
+"""Converting one tensor file."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from narrowcast.errors import RangeError, UsageError
+from narrowcast.options import Options
+from narrowcast.precision.weights import Rules, listed, rules_for
+from narrowcast.results import Decision
+from narrowcast.storage.pieces import size_of
+from narrowcast.tensorfiles import kinds, quantized
+from narrowcast.tensorfiles.contents import Contents
+from narrowcast.tensorfiles.layout import Layout
+from narrowcast.tensorfiles.npy import AMBIGUITY, AMBIGUOUS
+from narrowcast.tensorfiles.onepass import write_survivors
+from narrowcast.tensorfiles.safetensors import METADATA
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that another process needs to convert a file."""
+
+    source: Path
+    output: Path
+    options: Options
+    rules: Rules | None = None  # given for a file in a folder, where other files bear on them
+
+
+@dataclass(frozen=True)
+class Outcome:
+    decisions: list[Decision]
+    notes: list[str]
+    tensor_bytes: int
+    unmoved: list[str]  # the tensors with too few axes for the layout
+
+
+def convert_file(job: Job, scratch: Path) -> Outcome:
+    options, layout = job.options, Layout.parse(job.options.layout)
+    contents = kinds.read(job.source, options, scratch)
+    kind = kinds.kind_of(job.output, kinds.kind_of(job.source))
+    rules = job.rules or _own_rules(contents, options)
+    unmoved = [t.name for t in contents.tensors if not layout.moves(t)] if layout.axes else []
+    if layout.axes:
+        contents = replace(contents, tensors=[layout.apply(t) for t in contents.tensors])
+    write = kinds.writer(kind)
+    try:
+        plan = write_survivors(
+            contents.tensors,
+            rules,
+            lambda pieces: write(job.output, contents, pieces, options.progress),
+            alone=job.rules is None and len(contents.tensors) == 1,
+        )
+    except RangeError as error:
+        raise RangeError(f"{job.source}: {error}") from None
+    return Outcome(plan.decisions, _notes(contents, kind), sum(map(size_of, plan.pieces)), unmoved)
+
+
+def _own_rules(contents: Contents, options: Options) -> Rules:
+    path, tensors = contents.path, contents.tensors
+    if options.shape is not None and kinds.kind_of(path) != kinds.RAW:
+        raise UsageError(f"{path}: states its own shapes; --shape is for raw buffers")
+    if options.dtype and options.dtype not in (tensor.format for tensor in tensors):
+        raise UsageError(f"{path}: states its own types; --dtype is for raw and void data")
+    return rules_for((tensor.name for tensor in tensors), options, quantized.pins(tensors))
+
+
+def _notes(contents: Contents, kind: str) -> list[str]:
+    notes = []
+    if voids := [tensor.name for tensor in contents.tensors if tensor.type_name == AMBIGUOUS]:
+        notes.append(f"Copied as they are: {listed(voids)}, with {AMBIGUITY}.")
+    if kind != "safetensors" and (metadata := (contents.header or {}).get(METADATA)):
+        notes.append(f"Only safetensors has metadata, so {listed(list(metadata))} is left out.")
+    return notes
