@@ -116,13 +116,15 @@ def test_overlapping_members_are_refused(tmp_path):
         narrowcast.convert(source)
 
 
-def test_compression_and_foreign_types_are_refused(tmp_path):
+def test_a_type_that_pnnx_lacks_is_refused(tmp_path):
     with pytest.raises(InputError, match="pnnx has no float8"):
         narrowcast.convert(linear(tmp_path), to="e4m3")
-    with pytest.raises(InputError, match="compressed"):
-        narrowcast.convert(
-            write_pnnx(tmp_path, LINEAR, {"fc.weight": WEIGHT}, zipfile.ZIP_DEFLATED)
-        )
+
+
+def test_a_repacked_archive_comes_out_as_pnnx_reads_it(tmp_path):
+    source = write_pnnx(tmp_path, LINEAR, {"fc.weight": WEIGHT}, zipfile.ZIP_DEFLATED)
+    result = narrowcast.convert(source).destination
+    assert members(result) == {"fc.weight": WEIGHT.astype("f2").tobytes()}
 
 
 @pytest.mark.parametrize("suffix", [".param", ".bin"])

@@ -213,3 +213,25 @@ def test_types_that_tosa_cannot_take_are_refused(tmp_path):
         convert(source, to="e5m2")
     with pytest.raises(UsageError, match="--accumulate"):
         convert(source, accumulate="bfloat16")
+
+
+def test_a_body_that_reads_from_around_it(tmp_path):
+    """Older converters wrote such graphs. Arm's tools no longer run them, so types are checked."""
+    main, then, otherwise = Builder(), Builder("then"), Builder("otherwise")
+    x, weight = main.input("x", (1, 2, 2)), main.const(np.eye(2)[None], "weight")
+    choice = main.input("choice", (), "bool")
+    main.op("COND_IF", choice, shape=(1, 2, 2), name="y", then_graph="then", else_graph="otherwise")
+    bodies = [
+        then.region(then.matmul(x, weight, (1, 2, 2), name="product")),
+        otherwise.region(otherwise.op("ABS", x, shape=(1, 2, 2))),
+    ]
+    outer, inner, _ = read(convert(main.save(tmp_path / "m.tosa", "y", bodies=bodies))).blocks
+    [product] = [op for op in inner.operators if op.op == "MATMUL"]
+    assert [outer.tensors[name]["type"] for name in product.inputs[:2]] == [8, 8]
+
+
+def test_a_plan_replays(tmp_path):
+    source = attention()[0].save(tmp_path / "m.tosa", "y")
+    first = convert(source, keep_op="matmul", report=tmp_path / "plan.json")
+    again = convert(source, dst=tmp_path / "again.tosa", plan=tmp_path / "plan.json")
+    assert again.read_bytes() == first.read_bytes()

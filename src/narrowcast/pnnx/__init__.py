@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from narrowcast.options import Options
-from narrowcast.pnnx.archive import check_members, write_members
 from narrowcast.pnnx.model import read
 from narrowcast.pnnx.retype import retype
 from narrowcast.results import Report
+from narrowcast.storage.archive import write_members
 from narrowcast.storage.output import staged
 from narrowcast.storage.parampair import MAGIC, existing_pair, pair_of, write_param
 from narrowcast.storage.tensor import Tensor
@@ -20,16 +20,16 @@ def convert(source: Path, destination: Path, options: Options) -> Report:
         return export(model, source, destination, options)
     outputs = pair_of(destination)
     with staged(outputs, model.files, overwrite=options.overwrite) as (param, archive):
-        check_members(model.members)
         result = retype(model, options)
-        write_members(archive, model.members, result.converted, options.progress)
+        members = {name: [result.converted.get(name, data)] for name, data in model.members.items()}
+        write_members(archive, members, options.progress)
         counts = f"{len(model.operators)} {sum(len(line.outputs) for line in model.operators)}"
         write_param(param, "".join(f"{line}\n" for line in (MAGIC, counts, *result.operators)))
     notes = list(result.notes)
+    if any(decision.kind == "input" and decision.converted for decision in result.decisions):
+        notes.append("pnnx has no casts between operators, so the inputs changed type too.")
     if result.converted:
-        notes.append(
-            "The script that pnnx generated names each type itself: change them there too."
-        )
+        notes.append("The script that pnnx generated names each type itself: change it to match.")
     sizes = model.files.size, outputs.size
     return Report("pnnx", source, destination, *sizes, result.decisions, notes=notes)
 

@@ -12,7 +12,6 @@ from narrowcast.numeric.modes import Mode
 from narrowcast.onnx import model as skeleton
 from narrowcast.onnx.writer import write
 from narrowcast.options import Options
-from narrowcast.pnnx.archive import check_members
 from narrowcast.pnnx.model import INPUT, OPERAND, OUTPUT, ROLE, WEIGHT, Model, weight_name
 from narrowcast.pnnx.retype import Retyped, retype
 from narrowcast.pnnx.values import TYPE_OF_FORMAT, TYPES, parameter
@@ -37,7 +36,6 @@ WIDENED = "ONNX has no complex32, so c32 became complex64, which holds every val
 
 def export(model: Model, source: Path, destination: Path, options: Options) -> Report:
     check_destinations([destination], model.files, overwrite=options.overwrite)
-    check_members(model.members)
     retyped = retype(model, options)
     size = write(_Exporter(model, retyped).result, destination, model.files, options)
     notes = [*retyped.notes, NOT_RUNNABLE]

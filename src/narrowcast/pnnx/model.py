@@ -5,10 +5,10 @@ from math import prod
 from pathlib import Path
 
 from narrowcast.errors import InputError
-from narrowcast.pnnx.archive import Member, read_members
 from narrowcast.pnnx.values import TypedShape, typed_shape
+from narrowcast.storage.archive import read_members, unpacked
 from narrowcast.storage.parampair import Line, Pair, existing_pair, read_param
-from narrowcast.storage.tensor import Tensor
+from narrowcast.storage.tensor import Extent, Tensor
 
 WEIGHT, OPERAND, ROLE = "@", "#", "$"  # how an item's key starts, unless it is a parameter
 INPUT, OUTPUT = "pnnx.Input", "pnnx.Output"
@@ -18,7 +18,7 @@ INPUT, OUTPUT = "pnnx.Input", "pnnx.Output"
 class Model:
     files: Pair
     operators: list[Line]
-    members: dict[str, Member]
+    members: dict[str, Extent]  # of the archive, in its order
     operands: dict[str, TypedShape] = field(default_factory=dict)  # shapeless ones are absent
     weights: dict[str, tuple[Line, Tensor]] = field(default_factory=dict)
 
@@ -30,7 +30,8 @@ def weight_name(operator: Line, key: str) -> str:
 def read(path: Path) -> Model:
     files = existing_pair(path)
     _, operators = read_param(files.param)
-    model = Model(files, operators, read_members(files.bin))
+    members = unpacked(read_members(files.bin)) if files.bin.stat().st_size else {}
+    model = Model(files, operators, members)
     produced: set[str] = set()
     for operator in operators:
         _connect(model, operator, produced)
@@ -58,7 +59,7 @@ def _connect(model: Model, operator: Line, produced: set[str]) -> None:
 
 def _add_weight(model: Model, operator: Line, name: str, declared: TypedShape) -> None:
     member, row = model.members.get(name), declared.type
-    stored = member.data.size if member else 0
+    stored = member.size if member else 0
     if not row.size or not (declared.dimensions or stored):  # a placeholder without values
         return
     if name in model.weights:
@@ -72,9 +73,8 @@ def _add_weight(model: Model, operator: Line, name: str, declared: TypedShape) -
             f"{model.files.bin}: weight {name!r} {held}, but is declared as {declared}; "
             f"check that the file belongs to {model.files.param.name}"
         )
-    data = member.data if member else b""
     type_name = "" if row.format else row.name
-    model.weights[name] = operator, Tensor(name, row.format, shape, data, type_name)
+    model.weights[name] = operator, Tensor(name, row.format, shape, member or b"", type_name)
 
 
 def _malformed(model: Model, operator: Line, cause: str) -> InputError:

@@ -115,18 +115,19 @@ class Description:
             for row in formats
         }
         for value, letter in zip(inputs, letters or "d" * len(inputs), strict=True):
-            port = node.read(
-                value, None if takes_any_type else units.get(value.format), USES[letter]
-            )
-            self.wiring[operator].ports.append(port)
+            unit = None if takes_any_type else units.get(value.format)
+            self.wiring[operator].ports.append(node.read(value, unit, USES[letter]))
         for value in outputs or [Value(name, None)]:  # the planner expects a result of every node
             unit = units.get(value.format)
             node.write(value, unit if fixed or self._result_follows(node, unit) else None)
-        if role in (Role.SUM, Role.MEAN) and node.units:
+        self._add_details(operator, node)
+
+    def _add_details(self, operator: Operator, node: Node) -> None:
+        if node.role is Role.LOOKUP:
+            node.terms = _size(node.data[0], axis=1)
+        elif node.role in (Role.SUM, Role.MEAN) and node.units:
             node.terms = self._terms(operator, node)
-        if role is Role.LOOKUP:
-            node.terms = _size(inputs[0], axis=1)
-        if role is Role.CLIP and node.units:
+        elif node.role is Role.CLIP and node.units:
             self._clamp(operator, node)
 
     def _why_fixed(self, operator: Operator, inputs: list[Value], outputs: list[Value]) -> str:
@@ -161,11 +162,8 @@ class Description:
             table = self.tables[node.data[0]] | {"name": name, "shape": []}
             bound = self.model.stored(table | {"data": operator.attribute.get(key, b"")})
             self.bounds[operator][key] = bound
-            if (
-                0
-                != float(Converted(bound, FLOAT64, Mode()).read()) * side
-                < min(unit.source.max, unit.target.max)
-            ):
+            reach = side * float(Converted(bound, FLOAT64, Mode()).read())
+            if reach and reach < min(unit.source.max, unit.target.max):
                 value = self.graph.add_stored(Value(name, unit.source, tensor=bound))
                 self.graph.tie(unit, value.unit)
                 node.read(value, unit)
