@@ -17,7 +17,7 @@ inputs_option = click.option(
     "--inputs",
     metavar="FILE",
     multiple=True,
-    help="Sample inputs: .npz by input name, .npy, or a folder of those or of .pb files. Repeatable.",
+    help="Sample inputs: .npz by name, .npy, or a folder of those or of .pb files. Repeatable.",
 )
 tolerance_option = click.option(
     "--tolerance",

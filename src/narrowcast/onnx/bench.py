@@ -39,7 +39,7 @@ class OnnxBench:
         self.peaks: Mapping[Value, float] | None = self._by_value(self.reference.peaks())
         if not self.reference.results[0].probed:
             self.peaks = None
-        self._converted: dict[Converted, memoryview] = {}
+        self._converted: dict[int, memoryview] = {}  # by the identity of the graph's Tensor
         self._last: tuple[Plan, Description] | None = None
 
     def emulated(self, plan: Plan) -> list[Difference]:
@@ -85,9 +85,9 @@ class OnnxBench:
             model = editor.finish()
             for index, payload in enumerate(model.payloads):
                 if isinstance(payload, Converted):
-                    if payload not in self._converted:
-                        self._converted[payload] = as_buffer(payload).toreadonly()
-                    model.payloads[index] = self._converted[payload]
+                    if (key := id(payload.tensor)) not in self._converted:
+                        self._converted[key] = as_buffer(payload)
+                    model.payloads[index] = self._converted[key]
             self._last = plan, for_trials(model)
         return self._last[1]
 

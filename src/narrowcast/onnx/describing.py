@@ -140,7 +140,7 @@ class _Describer:
             describe_opaque(scope, proto, self.graph.add_node(label, op, Role.OTHER), reason)
 
     def _sealed(self, parent: Scope, graph: GraphProto, label: str, op: str) -> None:
-        """A subgraph whose tie to its node is not known: its inputs and outputs keep their types."""
+        """A subgraph whose tie to its node is not known. Its interface keeps its types."""
         scope, node = self._enter(parent, graph, label), self.graph.add_node(label, op, Role.OTHER)
         for slot, name in enumerate(input_names(graph)):
             if name not in scope.names.maps[0]:

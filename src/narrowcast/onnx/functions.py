@@ -4,6 +4,7 @@ from onnx import FunctionProto, ModelProto, NodeProto
 
 from narrowcast.errors import InputError
 from narrowcast.onnx.model import MARKER, Body, Model, named_tensors, nested
+from narrowcast.storage.stream import Converted
 
 MAX_CALL_DEPTH = 64
 MAX_EXPANDED_NODES = 2_000_000
@@ -86,8 +87,9 @@ def _share_payloads(model: Model) -> None:
     places: dict[object, str] = {}
     functions_only = ModelProto(functions=model.proto.functions)
     for _, tensor in named_tensors(functions_only):
-        if (payload := model.payload(tensor)) is not None:
-            entry = tensor.external_data[0]
-            entry.value = places.setdefault(payload, entry.value)
+        if isinstance(payload := model.payload(tensor), Converted):
+            entry, data = tensor.external_data[0], payload.tensor.data
+            key = data if isinstance(data, bytes) else id(data), payload.target, payload.mode
+            entry.value = places.setdefault(key, entry.value)
     for function, shared in zip(model.proto.functions, functions_only.functions, strict=True):
         function.CopyFrom(shared)

@@ -1,11 +1,13 @@
 """Types and shapes by ONNX's own inference, which no stale declaration can mislead."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 from onnx import GraphProto, TypeProto, checker, defs, shape_inference
 
 from narrowcast.onnx.model import Model, bodies, domain_of
 
+ONNX_ERRORS = (shape_inference.InferenceError, checker.ValidationError, ValueError, RuntimeError)
 Shape = tuple[int | None, ...]
 
 
@@ -51,10 +53,8 @@ def infer(model: Model) -> list[dict[str, Kind]]:
         for output in body.output if isinstance(body, GraphProto) else ():
             if output.name not in foreign and (tensor := tensor_type(output.type)):
                 tensor.ClearField("shape")
-    try:
+    with suppress(*ONNX_ERRORS):  # the schemas alone give the types that matter
         blank = shape_inference.infer_shapes(blank)
-    except (shape_inference.InferenceError, checker.ValidationError, ValueError, RuntimeError):
-        pass  # the schemas alone give the types that matter
     found = []
     for body, inferred in zip(bodies(model.proto), bodies(blank), strict=True):
         ends = (*inferred.output, *inferred.input) if isinstance(inferred, GraphProto) else ()

@@ -7,12 +7,13 @@ from itertools import product
 import numpy as np
 from onnx import AttributeProto, NodeProto, TensorProto, helper, numpy_helper
 
-from narrowcast.numeric.formats import Format
+from narrowcast.numeric.formats import INT64, Format
 from narrowcast.onnx import operators
 from narrowcast.onnx.description import Place, Scope
 from narrowcast.onnx.inference import Kind, kind_of
 from narrowcast.onnx.model import FORMATS, TYPE_NAMES, domain_of
 from narrowcast.onnx.schemas import Formal, Signature, keeps_running
+from narrowcast.precision.analysis import is_plain, upstream
 from narrowcast.precision.graph import Node, Role, Unit, Use, Value
 
 PLAIN_CONSTANTS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
@@ -190,7 +191,8 @@ class NodeDescriber:
         node = self.node
         live = [(variable, variable.unit) for variable in self.variables.values() if variable.unit]
         for variable, unit in live:
-            unit.only_type = not variable.formal.variable
+            in_practice = operators.INT64_IN_PRACTICE.get(node.op) == unit.variable
+            unit.only_type = not variable.formal.variable or (in_practice and unit.source is INT64)
             unit.fixed = self._objection(variable, unit)
         # Mixed types are legal in some operators, but few runtimes have kernels for them.
         leaders: dict[Format, Unit] = {}
@@ -202,7 +204,7 @@ class NodeDescriber:
 
     def _objection(self, variable: _Variable, unit: Unit) -> str:
         op, target, formal = self.node.op, unit.target, variable.formal
-        if not formal.variable:
+        if unit.only_type:
             return f"the specification fixes it as {unit.source}"
         if not all(formal.allows(target, container) for container in variable.containers):
             return f"the operator has no {target} form at this opset"
@@ -215,6 +217,8 @@ class NodeDescriber:
             return "its result depends on the type"
         if op in operators.NO_HALF_KERNEL and target.is_float and target.bits == 16:
             return f"onnxruntime cannot run the operator in {target}"
+        if op == "Range" and unit.source is INT64 and _reads_a_shape(self.node):
+            return "onnxruntime fails to load a Range over a known size in any other type"
         floats = (abs(attribute.f) for attribute in self.attributes.values())
         if target.is_float and op != "Clip" and any(target.max < f < math.inf for f in floats):
             return f"an attribute overflows {target}"
@@ -239,6 +243,10 @@ class NodeDescriber:
                     break
             else:
                 free.append(root)
+
+
+def _reads_a_shape(node: Node) -> bool:
+    return any(v.node and v.node.role is Role.SHAPE for v in upstream(node.data, is_plain))
 
 
 def _only_code(formal: Formal) -> int:

@@ -98,6 +98,8 @@ NO_HALF_KERNEL = (
     | {"EyeLike"}
     | {op for op, (attribute, _) in TYPE_ATTRIBUTES.items() if attribute == "output_datatype"}
 )
+# The schemas allow int32 for these inputs, but ONNX's own inference or function body does not.
+INT64_IN_PRACTICE = {"Pad": "Tind", "CenterCropPad": "Tind"}
 BIT_EXACT = frozenset({"BitCast", "MurmurHash3", "Pack", "Unpack", "Unique"})
 
 

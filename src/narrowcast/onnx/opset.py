@@ -4,6 +4,7 @@ import onnx.inliner
 from onnx import GraphProto, helper, version_converter
 
 from narrowcast.numeric.formats import BFLOAT16
+from narrowcast.onnx.inference import ONNX_ERRORS
 from narrowcast.onnx.model import Model, bodies, domain_of, opsets
 from narrowcast.onnx.operators import ROLES
 from narrowcast.onnx.schemas import signature
@@ -28,13 +29,7 @@ def upgraded(model: Model, options: Options) -> tuple[Model, list[str]]:
         return _converted(model, needed), [
             f"The opset went from {current} to {needed}, for bfloat16."
         ]
-    except (
-        RuntimeError,
-        ValueError,
-        version_converter.ConvertError,
-        onnx.checker.ValidationError,
-        onnx.shape_inference.InferenceError,
-    ) as error:
+    except (version_converter.ConvertError, *ONNX_ERRORS) as error:
         cause = " ".join(str(error).split())[-200:]
         return model, [f"bfloat16 needs opset {needed}, and ONNX cannot upgrade the model: {cause}"]
 

@@ -85,7 +85,7 @@ class Reference:
             self.seconds = max(self.seconds, time.perf_counter() - start)
 
     def peaks(self) -> dict[Key, float]:
-        """The largest finite magnitude of each float value, and of the integer inputs and outputs."""
+        """The largest finite magnitude of each float value, input and output."""
         graph, found = self.description.graph, dict[Value, float]()
         for feeds, result in zip(self.batches, self.results, strict=True):
             seen = {value: numbers[:1] for value, numbers in result.probed.items()}
@@ -97,9 +97,8 @@ class Reference:
                 if value.format and isinstance(array, np.ndarray):
                     found[value] = max(found.get(value, 0.0), _peak(array))
         for value in graph.values():
-            if value not in found and value.node and only_rearranged(value):
-                if value.node.data[0] in found:
-                    found[value] = found[value.node.data[0]]
+            if value.node and only_rearranged(value) and value.node.data[0] in found:
+                found.setdefault(value, found[value.node.data[0]])
         return {key_of(self.description, value): peak for value, peak in found.items()}
 
     def trial(self, other: Description, **settings: Any) -> Trial:

@@ -3,16 +3,18 @@
 import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
-from google.protobuf.message import EncodeError
 from onnx import GraphProto, TensorProto, helper
 
 from narrowcast.errors import UsageError
 from narrowcast.onnx.model import MARKER, Model, as_buffer, inline, named_tensors, nested
 from narrowcast.precision.metrics import Array
+from narrowcast.storage.tensor import Extent
 
 CPU = "CPUExecutionProvider"
 SILENT = 4  # onnxruntime's log level for fatal errors only
@@ -23,7 +25,7 @@ class RunFailure(Exception):
     """onnxruntime refused a model or its inputs."""
 
     def __init__(self, cause: object) -> None:
-        super().__init__(" ".join(NOISE.sub("", str(cause)).split())[:300] or "out of memory")
+        super().__init__(" ".join(NOISE.sub("", str(cause)).split())[:400] or "out of memory")
 
 
 def provider_named(name: str) -> str:
@@ -51,7 +53,7 @@ class Session:
         try:
             skeleton = model.proto.SerializeToString()
             self._session = ort.InferenceSession(skeleton, settings, [provider], enable_fallback=0)
-        except (Exception, EncodeError) as error:  # its errors have no common base
+        except Exception as error:  # its errors have no common base
             raise RunFailure(error) from error
         if provider not in self._session.get_providers():
             raise RunFailure(f"{provider} did not start")
@@ -76,6 +78,10 @@ def _hoist_weights(model: Model) -> dict[str, Array]:
     main, weights = model.proto.graph, {}
     listed = {value.name for value in main.input}
 
+    @cache  # each mapping holds a file descriptor, and a model has more weights than those
+    def mapped(path: Path) -> memoryview:
+        return as_buffer(Extent(path, 0, path.stat().st_size))
+
     def hoist(tensor: TensorProto, name: str) -> bool:
         payload = model.payload(tensor)
         if payload is None or tensor.data_type not in helper.get_all_tensor_dtypes():
@@ -83,7 +89,11 @@ def _hoist_weights(model: Model) -> dict[str, Array]:
         dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
         if dtype.isbuiltin != 1 or dtype.hasobject:  # onnxruntime takes NumPy's own types only
             return False
-        weights[name] = np.frombuffer(as_buffer(payload), dtype).reshape(tensor.dims)
+        if isinstance(payload, Extent):
+            data = mapped(payload.path)[payload.offset : payload.offset + payload.size]
+        else:
+            data = as_buffer(payload)
+        weights[name] = np.frombuffer(data, dtype).reshape(tensor.dims)
         if name not in listed:
             main.input.append(helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
         return True
@@ -91,9 +101,9 @@ def _hoist_weights(model: Model) -> dict[str, Array]:
     for graph in list(nested(main)):
         assert isinstance(graph, GraphProto)
         for node in graph.node:
-            if node.op_type == "Constant" and node.attribute:
-                if hoist(node.attribute[0].t, name := f"{MARKER}{len(weights)}"):
-                    node.CopyFrom(helper.make_node("Identity", [name], node.output))
+            name = f"{MARKER}{len(weights)}"
+            if node.op_type == "Constant" and node.attribute and hoist(node.attribute[0].t, name):
+                node.CopyFrom(helper.make_node("Identity", [name], node.output))
         for index in reversed(range(len(graph.initializer))):
             own = graph.initializer[index].name
             name = own if graph is main else f"{MARKER}{len(weights)}"

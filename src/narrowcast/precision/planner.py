@@ -51,10 +51,10 @@ class Planner:
         sides |= dict.fromkeys(self.converted, True) | dict.fromkeys(kept, False)
         followers = [v for v in self.graph.stored if v.unit and v.unit.root not in sides]
         kept |= dict.fromkeys(minimum_cut(self._nets(set(followers)), sides), FEWER_CASTS)
-        for value in followers:
+        for value in (*self._cast_results(sides), *followers):
             wide = [kept[p.unit.root] for p in value.uses if p.unit and p.unit.root in kept]
-            if wide and value.unit:
-                kept[value.unit.root] = wide[0]
+            if wide and value.unit and (value.tensor or len(wide) == len(value.uses)):
+                kept.setdefault(value.unit.root, wide[0])
         return Plan(self.graph, kept, frozenset(self.integers.ends), frozenset(self.forced))
 
     def damaged(self, plan: Plan) -> list[Value]:
@@ -65,6 +65,11 @@ class Planner:
             if value.unit and plan.converts(value.unit) and value not in plan.saturated
             if value in self.misfits or overflows(fit, value.unit.target, self.graph.options)
         ]
+
+    def _cast_results(self, decided: Mapping[Unit, bool]) -> Iterator[Value]:
+        """A Cast whose readers all stay as they are may as well stay too."""
+        casts = (node for node in self.graph.nodes if node.role is Role.CAST)
+        return (v for node in casts for v in node.outputs if v.unit and v.unit.root not in decided)
 
     def _scope_pins(self) -> Iterator[Pin]:
         options = self.graph.options
@@ -88,7 +93,8 @@ class Planner:
             return not _follows_its_readers(unit)
         if unit.node is None:
             return True
-        if not unit.source.is_float:  # the aim is to be rid of the type, not to save traffic
+        if not unit.source.is_float and unit.node.role is not Role.CAST:
+            # The aim is to be rid of the type, not to save traffic.
             made = [value for value in unit.node.outputs if value.unit is unit]
             return not (made and all(value in self.integers.shapes for value in made))
         return is_heavy(unit) or _is_replacement(unit)

@@ -72,11 +72,10 @@ def _until_in_range(
         if not units or not (tainted or scaled) or node.role is Role.SHAPE:
             continue
         certain = any(value in proven for value in tainted)
-        if node.role is Role.PRODUCT and not any(
-            analysis.constant.get(v) in misfit for v in tainted
-        ):
-            if not certain or (measured and all(wild[value] < 1 for value in tainted)):
-                continue
+        stored = any(analysis.constant.get(value) in misfit for value in tainted)
+        doubtful = not certain or (measured and all(wild[value] < 1 for value in tainted))
+        if node.role is Role.PRODUCT and doubtful and not stored:
+            continue
         target = units[0].target
         result = _magnitude(analysis, node, [magnitude(value) for value in node.data])
         too_large = result > target.max / ACTIVATION_SPREAD

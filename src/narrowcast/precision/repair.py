@@ -5,8 +5,12 @@ alone, with the rest of the model wide, and the groups that matter are halved un
 worst ones wide is cheap.
 """
 
+import math
+from bisect import bisect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
 
 from narrowcast.precision.analysis import Origin
 from narrowcast.precision.graph import Node, Unit, Value
@@ -14,13 +18,18 @@ from narrowcast.precision.plan import Plan, is_heavy
 from narrowcast.precision.planner import Planner
 from narrowcast.precision.wishes import with_weights
 
-# Errors as shares of the tolerance. Unseen inputs do worse than the samples, hence the margin.
-MARGIN = 0.6
-AIM = 0.4  # reached where that is cheap
-CHEAP = 0.02  # of the stored bytes and MatMul-like nodes, the two shares added
-LIGHT_COST = 0.02  # of keeping every other node wide, on the same scale
-SEARCH_RUNS = 22
-RELEASE_RUNS = 6
+# Errors are shares of the tolerance. Unseen inputs do worse than the samples, hence the margins.
+MARGIN = 0.7  # reached at any cost
+GOOD_ENOUGH = 0.5  # not worth a search
+AIM = 0.4  # reached if that is cheap, or if the model has shown itself to be fragile
+
+# A cost is the share of stored values kept wide, plus the share of MatMul-like nodes.
+CHEAP = 0.03
+FRAGILE = 0.25
+LIGHT_COST = 0.02  # of keeping all other nodes wide
+
+SEARCH_RUNS = 18
+RELEASE_RUNS = 4
 SUSPECTS = 8
 REASON = "needed to meet the tolerance"
 
@@ -38,40 +47,51 @@ class Search:
     def __init__(self, planner: Planner, start: Plan, error: Callable[[Plan], float]) -> None:
         self.planner, self.start, self._error = planner, start, error
         self.runs = 0
-        graph, origin = planner.graph, planner.analysis.origin
-        self.open = {
-            unit.root
-            for unit in graph.units
-            if unit.kind in ("node", "tensor") and start.converts(unit)
-        } - planner.forced
-        # A node that only rearranges a weight goes with the node that reads it.
-        candidates = (
+        inner = [unit for unit in planner.graph.units if unit.kind in ("node", "tensor")]
+        ends = {unit.root for unit in planner.graph.units if unit.kind in ("input", "output")}
+        self.open = {unit.root for unit in inner if start.converts(unit)} - planner.forced - ends
+        weights, heavy = sum(map(_elements, inner)) or 1, sum(map(is_heavy, inner)) or 1
+        self._costs: dict[Unit, float] = {}
+        for unit in inner:
+            cost = _elements(unit) / weights + is_heavy(unit) / heavy + LIGHT_COST / len(inner)
+            self._costs[unit.root] = self._costs.get(unit.root, 0) + cost
+        self._spent = self._cost(unit for unit in self._costs if not start.converts(unit))
+
+    @cached_property
+    def units(self) -> dict[Node, set[Unit]]:
+        """What pinning each node means. One that only rearranges a weight goes with its reader."""
+        origin = self.planner.analysis.origin
+        nodes = (
             node
-            for node in graph.nodes
+            for node in self.planner.graph.nodes
             if any(origin[v] > Origin.CONSTANT or not _read_by_nodes(v) for v in node.outputs)
         )
-        owned = ((node, self.open.intersection(with_weights([node]))) for node in candidates)
-        self.units = {node: units for node, units in owned if units}
-        self._bytes = sum(map(_elements, graph.units)) or 1
-        self._heavy = sum(map(is_heavy, graph.units)) or 1
+        owned = ((node, self.open.intersection(with_weights([node]))) for node in nodes)
+        return {node: units for node, units in owned if units}
 
-    def run(self, error: float, local_errors: Mapping[Value, float]) -> tuple[Plan, float]:
+    def run(self, local_errors: Callable[[Plan], Mapping[Value, float]]) -> Plan:
         """The cheapest plan found that is within the margin, or else the most accurate one."""
-        groups = [self._group(list(self.units), error**2)]
-        if suspects := self._suspects(local_errors):
+        error = self._error(self.start)
+        if error <= min(GOOD_ENOUGH, self._margin([])) or not self.units or self._is_futile(error):
+            return self.start
+        groups = [self._group(list(self.units), _squared(error))]
+        if suspects := self._suspects(local_errors(self.start)):
             groups = self._split(groups[0], suspects)
         while self.runs < SEARCH_RUNS:
-            chosen = self._choose(groups)
-            divisible = [group for group in chosen or groups if len(group.nodes) > 1]
-            if not divisible or (chosen and sum(group.cost for group in chosen) < CHEAP / 4):
+            divisible = list(filter(self._worth_splitting, self._enough(groups, AIM)))
+            if not divisible:
                 break
             group = max(divisible, key=lambda group: group.cost * min(group.energy, 1))
             groups.remove(group)
             groups += self._split(group, self._half(group.nodes))
-        return self._settle(groups, error)
+        return self._settle(groups)
 
-    def all_wide(self) -> Plan:
-        return self._pinning(self.open)
+    def _is_futile(self, error: float) -> bool:
+        """What is forced, or a narrow interface, may cause an error that no pin removes."""
+        if not (self.planner.forced or self.planner.graph.options.io == "convert"):
+            return False
+        floor = self._error(self._pinning(self.open))
+        return floor > 1 or (error <= 1 and floor > 0.8 * error)
 
     def _measure(self, plan: Plan) -> float:
         self.runs += 1
@@ -85,31 +105,38 @@ class Search:
         return {unit for node in nodes for unit in self.units[node]}
 
     def _cost(self, units: Iterable[Unit]) -> float:
-        light = LIGHT_COST / len(self.open)
-        return sum(_elements(u) / self._bytes + is_heavy(u) / self._heavy + light for u in units)
+        return math.fsum(
+            self._costs.get(unit, 0) for unit in units
+        )  # exact, so a set's order is moot
+
+    def _margin(self, chosen: list[Group]) -> float:
+        return AIM if self._spent + sum(group.cost for group in chosen) > FRAGILE else MARGIN
 
     def _group(self, nodes: list[Node], energy: float | None = None) -> Group:
         units = self._units_of(nodes)
         if energy is None:
             others = dict.fromkeys(self.open - units, REASON)
-            energy = self._measure(replace(self.start, kept={**self.start.kept, **others})) ** 2
+            energy = _squared(
+                self._measure(replace(self.start, kept={**self.start.kept, **others}))
+            )
         return Group(nodes, self._cost(units), energy)
 
     def _split(self, group: Group, part: set[Node]) -> list[Group]:
-        first = self._group([node for node in group.nodes if node in part])
         rest = [node for node in group.nodes if node not in part]
+        if not rest:
+            return [group]
+        first = self._group([node for node in group.nodes if node in part])
         # If the first part explains little, the rest explains the remainder, and needs no run.
         inferred = group.energy - first.energy if first.energy < group.energy / 3 else None
-        return [first, self._group(rest, inferred)] if rest else [first]
+        return [first, self._group(rest, inferred)]
+
+    def _worth_splitting(self, group: Group) -> bool:
+        dearest = max(self._cost(self.units[node]) for node in group.nodes)
+        return group.cost - dearest > CHEAP / 8
 
     def _half(self, nodes: list[Node]) -> set[Node]:
-        costs = [self._cost(self.units[node]) for node in nodes]
-        remaining, taken = sum(costs) / 2, set()
-        for node, cost in zip(nodes[:-1], costs, strict=False):
-            taken.add(node)
-            if (remaining := remaining - cost) <= 0:
-                break
-        return taken
+        costs = list(accumulate(self._cost(self.units[node]) for node in nodes))
+        return set(nodes[: min(bisect(costs, costs[-1] / 2) + 1, len(nodes) - 1)])
 
     def _suspects(self, errors: Mapping[Value, float]) -> set[Node]:
         """The nodes where the error jumps most, and those that feed them."""
@@ -125,45 +152,44 @@ class Search:
         return {node for node in (*jumps[:SUSPECTS], *feeding) if node in self.units}
 
     @staticmethod
-    def _ranked(groups: list[Group]) -> list[Group]:
-        return sorted(groups, key=lambda group: -group.energy / group.cost)
-
-    def _choose(self, groups: list[Group]) -> list[Group]:
-        """Enough groups to get within the margin, and then those that are cheap."""
-        chosen: list[Group] = []
-        left = self._ranked(groups)
-        while sum(group.energy for group in left) > MARGIN**2:
+    def _enough(groups: list[Group], margin: float) -> list[Group]:
+        """Groups to pin so that the others stay within the margin: the best value first."""
+        chosen, left = [], _ranked(groups)
+        while _energy(left) > margin**2:
             chosen.append(left.pop(0))
-        for group in chosen[::-1]:
-            if sum(other.energy for other in left) + group.energy <= MARGIN**2:
+        for group in sorted(chosen, key=lambda group: -group.cost):
+            if _energy(left) + group.energy <= margin**2:
                 chosen.remove(group)
                 left.append(group)
-        for group in self._ranked(left):
+        return chosen
+
+    def _choose(self, groups: list[Group]) -> list[Group]:
+        chosen = self._enough(groups, self._margin(self._enough(groups, MARGIN)))
+        left = [group for group in groups if group not in chosen]
+        for group in _ranked(left):
             affordable = sum(other.cost for other in chosen) + group.cost <= CHEAP
-            if affordable and group.energy and sum(other.energy for other in left) > AIM**2:
+            if affordable and group.energy and _energy(left) > AIM**2:
                 left.remove(group)
                 chosen.append(group)
         return chosen
 
-    def _settle(self, groups: list[Group], unpinned_error: float) -> tuple[Plan, float]:
+    def _settle(self, groups: list[Group]) -> Plan:
         """Try the choice for real, and widen it until it holds."""
         chosen = self._choose(groups)
-        left = [group for group in self._ranked(groups) if group not in chosen]
-        best, step = (self.start, unpinned_error), 1
+        left = [group for group in _ranked(groups) if group not in chosen]
+        best, least, step = self.start, self._error(self.start), 1
         while True:
-            pins = self._units_of(node for group in chosen for node in group.nodes)
-            plan = self._pinning(pins if left else self.open)
-            error = self._measure(plan) if chosen else unpinned_error
-            if error <= MARGIN:
-                return self._release(pins if left else self.open, plan, error)
-            # What no pin removes, such as a narrow interface, is no reason to keep all wide.
-            if error < best[1] * 0.8 or error <= 1 < best[1]:
-                best = plan, error
+            pins = self._units_of(n for group in chosen for n in group.nodes) if left else self.open
+            error = self._measure(plan := self._pinning(pins))
+            if error <= (margin := self._margin(chosen)):
+                return self._release(pins, max(AIM, min(error * 1.1, margin)))
+            if error < least * 0.8 or error <= 1 < least:
+                best, least = plan, error
             if not left:
                 return best
             chosen, left, step = chosen + left[:step], left[step:], step * 2
 
-    def _release(self, pins: set[Unit], plan: Plan, error: float) -> tuple[Plan, float]:
+    def _release(self, pins: set[Unit], allowed: float) -> Plan:
         """Take back the pins that were not needed: weights first, as they cost the most."""
         ordered = [unit for unit in self.planner.graph.units if unit in pins]
         pending = [[u for u in ordered if u.kind == "tensor"], [u for u in ordered if is_heavy(u)]]
@@ -171,12 +197,23 @@ class Search:
             if not (pending := [units for units in pending if units]):
                 break
             units = pending.pop(0)
-            trial = self._pinning(pins.difference(units))
-            if (trial_error := self._measure(trial)) <= max(AIM, min(error * 1.1, MARGIN)):
-                pins, plan, error = pins.difference(units), trial, trial_error
+            if self._measure(self._pinning(pins.difference(units))) <= allowed:
+                pins = pins.difference(units)
             elif len(units) > 1:
                 pending += units[: len(units) // 2], units[len(units) // 2 :]
-        return plan, error
+        return self._pinning(pins)
+
+
+def _squared(error: float) -> float:
+    return error * error  # unlike a power, this overflows to infinity
+
+
+def _ranked(groups: list[Group]) -> list[Group]:
+    return sorted(groups, key=lambda group: -group.energy / group.cost)
+
+
+def _energy(groups: list[Group]) -> float:
+    return sum(group.energy for group in groups)
 
 
 def _elements(unit: Unit) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 from narrowcast.errors import InputError, MissingFileError, RangeError
 from narrowcast.numeric.arrays import cast
 from narrowcast.numeric.formats import BY_NAME
+from narrowcast.numeric.modes import Overflow
 from narrowcast.options import Sample
 from narrowcast.precision.graph import Value
 from narrowcast.precision.metrics import Array
@@ -123,8 +124,8 @@ def _kind(dtype: np.dtype[Any]) -> str:
 
 def as_type(array: Array, dtype: np.dtype[Any], *, strict: bool = True) -> Array:
     """Round once, as a caller would. Unless strict, what does not fit overflows."""
-    if array.dtype != dtype and array.dtype.name in BY_NAME and dtype.name in BY_NAME:
-        if _kind(array.dtype) == "i" or _kind(dtype) == "f":
-            lenient = "ieee" if _kind(dtype) == "f" else "saturate"
-            return cast(array, dtype, overflow="raise" if strict else lenient)
-    return np.asarray(array, dtype, order="C")
+    kinds = _kind(array.dtype), _kind(dtype)
+    if array.dtype == dtype or kinds not in (("f", "f"), ("i", "f"), ("i", "i")):
+        return np.asarray(array, dtype, order="C")
+    lenient: Overflow = "ieee" if kinds[1] == "f" else "saturate"
+    return np.asarray(cast(array, dtype, overflow="raise" if strict else lenient), order="C")

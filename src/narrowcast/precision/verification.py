@@ -9,7 +9,7 @@ from narrowcast.precision.graph import Graph, Value
 from narrowcast.precision.metrics import severity, worst_by_name
 from narrowcast.precision.plan import Plan
 from narrowcast.precision.planner import Planner
-from narrowcast.precision.repair import MARGIN, Search
+from narrowcast.precision.repair import Search
 from narrowcast.precision.weights import listed
 from narrowcast.results import Difference, Report, TracePoint, Verification
 
@@ -103,10 +103,10 @@ def _verified(planner: Planner, bench: Bench) -> Outcome:
     plan = start = planner.plan()
     options.progress("Verifying", 0, 1)
     if options.plan is None:
-        plan = _repaired(planner, start, trials)
+        plan = Search(planner, start, trials.error).run(bench.local_errors)
         if trials.error(plan) <= 1 and not trials.passes(plan):
             trials.with_plain = True
-            plan = _repaired(planner, start, trials)
+            plan = Search(planner, start, trials.error).run(bench.local_errors)
     passed = trials.passes(plan)
     to_blame = not passed and _caused_by_force(planner, trials)
     plan = start if to_blame else plan
@@ -121,21 +121,6 @@ def _verified(planner: Planner, bench: Bench) -> Outcome:
         trace(plan, bench.peaks or {}, bench.local_errors(plan)) if options.trace else [],
     )
     return Outcome(plan, verification, _damage(planner, plan), writable=passed or to_blame)
-
-
-def _repaired(planner: Planner, start: Plan, trials: _Trials) -> Plan:
-    if (error := trials.error(start)) <= MARGIN:
-        return start
-    search = Search(planner, start, trials.error)
-    if not search.units:
-        return start
-    # With something forced or a narrow interface, there may be an error that no pin removes.
-    constrained = planner.forced or planner.graph.options.io == "convert"
-    if constrained and trials.error(search.all_wide()) > max(MARGIN, error * 0.8) and error <= 1:
-        return start
-    if constrained and trials.error(search.all_wide()) > 1:
-        return start
-    return search.run(error, trials.bench.local_errors(start))[0]
 
 
 def _caused_by_force(planner: Planner, trials: _Trials) -> bool:

@@ -1,0 +1,206 @@
+"""Running, repairing, comparing and replaying."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+from support.onnx_models import (
+    HALF,
+    SINGLE,
+    build,
+    converted,
+    dense,
+    error,
+    kept,
+    normal,
+    run,
+    run_in_numpy,
+    stored,
+)
+
+import narrowcast
+from narrowcast.onnx.inputs import model_inputs
+from narrowcast.onnx.reader import read
+from narrowcast.onnx.trial import for_trials
+from narrowcast.precision import made_up
+
+X = {"x": normal(4, 32)}
+GROWING = {"V": normal(32, 32, scale=200), "U": normal(32, 32, scale=1e-3)}
+OVERFLOW = "a = MatMul({}, V) b = MatMul(a, V) c = MatMul(b, U) {} = MatMul(c, U)"
+PLACES = {
+    "main graph": OVERFLOW.format("h", "y"),
+    "branch": f"""s = ReduceSum <keepdims=0> (x) yes = Equal(s, s)
+        y = If (yes) <then_branch = t () => (float[N,32] r) {{ {OVERFLOW.format("h", "r")} }},
+                      else_branch = e () => (float[N,32] q) {{ q = Identity(h) }}>""",
+    "loop": f"""n = Constant <value_int = 2> () on = Constant <value = bool {{1}}> ()
+        y = Loop (n, on, h) <body = b (int64 i, bool go, float[N,32] s) => (bool more, float[N,32] t) {{
+            more = Identity(go) {OVERFLOW.format("s", "r")} t = Softsign(r) }}>""",
+}
+
+
+def overflowing(place="main graph"):
+    return dense(f"h = MatMul(x, W) {PLACES[place]}", **GROWING)
+
+
+def cancelling(layers=12, at=5):
+    """Ordinary layers, and one that adds and removes an offset that swallows the signal."""
+    body, weights = "", {"offset": np.full(32, 900, "f4")}
+    for layer in range(layers):
+        source = f"t{layer - 1}" if layer else "x"
+        weights[f"M{layer}"] = np.linalg.qr(normal(32, 32, seed=layer))[0]
+        if layer == at:
+            body += f"up = Add({source}, offset) down = Sub(up, offset) "
+            source = "down"
+        body += f"t{layer} = MatMul({source}, M{layer}) "
+    return dense(f"{body} y = Identity(t{layers - 1})", **weights)
+
+
+@pytest.mark.parametrize("inputs", [X, None], ids=["given", "made-up"])
+@pytest.mark.parametrize("place", PLACES)
+def test_measured_ranges_catch_an_overflow(place, inputs):
+    report = converted(overflowing(place), X, verify=True, inputs=inputs)
+    assert report.verified
+    assert report.verification.inputs == ("given" if inputs else "made-up")
+    assert "measured" in kept(report)["b"]
+    assert set(stored(report.model).values()) == {HALF}
+
+
+def test_the_search_pins_only_what_is_needed():
+    model = cancelling()
+    assert error(run_in_numpy(converted(model).model, X), run(model, X)) > 0.05
+    report = converted(model, X, verify=True, inputs=X)
+    assert {"up", "down"} <= kept(report).keys()
+    assert sum(d.converted for d in report.decisions if d.heavy) == 12
+    assert narrowcast.convert(model, inputs=X).model == report.model
+    assert narrowcast.convert(report.model, inputs=X).model == report.model
+
+
+def test_the_search_finds_weights_that_must_stay_wide():
+    weights = normal(32, 32)
+    twins = {"A": weights * 1000, "B": weights * 1000 + normal(32, 32, seed=5)}
+    model = dense("h = MatMul(x, W) d = Sub(A, B) e = MatMul(h, d) y = MatMul(e, W)", **twins)
+    result = converted(model, X, verify=True, inputs=X).model
+    assert stored(result) == {"A": SINGLE, "B": SINGLE, "W": HALF}
+
+
+def test_a_common_offset_does_not_hide_an_error():
+    model = dense("h = MatMul(x, W) y = Add(h, offset)", offset=np.full(32, 3000, "f4"))
+    (got,) = run_in_numpy(converted(model, X, verify=True, inputs=X).model, X)
+    assert error([got - 3000], [run(model, X)[0] - 3000]) < 0.03
+
+
+def test_a_near_tie_in_a_ranking_is_judged_by_its_scores():
+    weights = normal(32, 1).repeat(32, 1) + normal(32, 32, scale=1e-4)
+    weights[:, ::2] *= -1
+    body = "h = MatMul(x, W) best, i = TopK(h, k) y = Gather(V, i)"
+    model = dense(body, "float[N,3,8] y", W=weights, V=normal(32, 8), k=np.array([3]))
+    report = narrowcast.convert(model, inputs=X)
+    assert report.verified and "h" not in kept(report)
+    assert "best_node (scores)" in [output.name for output in report.verification.outputs]
+
+
+def test_random_operators_draw_the_same_on_both_sides():
+    report = narrowcast.convert(dense("h = MatMul(x, W) n = RandomNormalLike(h) y = Add(h, n)"))
+    assert report.verified and "h" not in kept(report)
+    assert not next(n for n in report.model.graph.node if n.output == ["n"]).attribute
+
+
+def test_a_miss_is_not_written(tmp_path):
+    with pytest.raises(narrowcast.ToleranceError, match="nothing was written") as miss:
+        narrowcast.convert(cancelling(), tmp_path / "m.onnx", io="convert", tolerance=1e-6)
+    assert miss.value.report.verification.status == "failed"
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_miss_that_force_caused_is_written(tmp_path):
+    with pytest.raises(narrowcast.ToleranceError, match="because of --force"):
+        narrowcast.convert(overflowing(), tmp_path / "m.onnx", force="b_node")
+    onnx.checker.check_model(tmp_path / "m.onnx", full_check=True)
+
+
+def test_a_tolerance_that_allows_nothing_says_so():
+    report = narrowcast.convert(dense("y = MatMul(x, W)"), tolerance=1e-6)
+    assert report.verified
+    assert "Almost nothing" in report.notes[0] and "tolerance" in report.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({"z": X["x"]}, r"holds \['z'\], but the model's inputs are \['x'\]"),
+        ({"x": normal(4, 31)}, r"shape \(4, 31\), but the model takes \(N, 32\)"),
+        ({"x": np.ones((4, 32), int)}, "is int64, but the model takes float32"),
+    ],
+)
+def test_wrong_inputs_are_named(inputs, message):
+    with pytest.raises(narrowcast.InputError, match=message):
+        narrowcast.convert(dense("y = MatMul(x, W)"), inputs=inputs)
+
+
+def test_inputs_come_from_every_kind_of_file(tmp_path):
+    (tmp_path / "sets/test_data_set_0").mkdir(parents=True)
+    (tmp_path / "sets/test_data_set_0/input_0.pb").write_bytes(
+        numpy_helper.from_array(X["x"]).SerializeToString()
+    )
+    np.savez(tmp_path / "sets/a.npz", x=normal(2, 32, dtype="f8"))
+    np.save(tmp_path / "b.npy", np.asfortranarray(normal(3, 32).astype(">f4")))
+    model, files = dense("y = MatMul(x, W)"), [tmp_path / "sets", str(tmp_path / "b.npy")]
+    assert narrowcast.convert(model, inputs=files).verification.batches == 3
+    np.save(tmp_path / "pickle.npy", np.array([{}]), allow_pickle=True)
+    with pytest.raises(narrowcast.InputError, match=r"pickle\.npy: not a readable"):
+        narrowcast.convert(model, inputs=tmp_path / "pickle.npy")
+
+
+def test_made_up_inputs_suit_a_decoder_with_a_cache():
+    model = build("""g (int64[batch,seq] input_ids, int64[batch,total] attention_mask,
+        int64[batch,seq] position_ids, float[batch,2,past,4] past_key, float[batch,3,h,w] image)
+        => (float[batch,seq,32] y) { y = Gather(W, input_ids) }""")
+    batches = next(made_up.attempts(model_inputs(for_trials(read(model)))))
+    ids = np.concatenate([feeds["input_ids"] for feeds in batches])
+    assert (ids.min(), ids.max()) == (0, 31)
+    last = batches[-1]
+    length, past = last["input_ids"].shape[1], last["past_key"].shape[2]
+    assert last["attention_mask"].shape[1] == past + length
+    assert set(last["attention_mask"].ravel()) == {0, 1}
+    assert last["position_ids"][0].tolist() == list(range(past, past + length))
+    assert np.abs(last["image"]).max() < 3
+
+
+def test_compare_shows_where_a_model_goes_wrong():
+    model = overflowing()
+    naive = narrowcast.convert(model, force="*", verify=False).model
+    result = narrowcast.compare(model, naive, inputs=X)
+    assert not result.passed
+    assert result.first_divergence.name == "b_node"
+    assert narrowcast.compare(model, naive, inputs=X, provider="cpu").differences[0].error > 0
+    assert narrowcast.compare(model, narrowcast.convert(model).model).passed
+    with pytest.raises(narrowcast.UsageError, match="no provider"):
+        narrowcast.compare(model, naive, provider="abacus")
+
+
+def test_emulation_agrees_with_real_rounding():
+    model = cancelling()
+    static = converted(model).model
+    measured = narrowcast.compare(model, static, inputs=X).differences[0].error
+    assert measured == pytest.approx(error(run_in_numpy(static, X), run(model, X)), rel=0.02)
+
+
+def test_a_plan_replays_on_retrained_weights(tmp_path):
+    path, model = tmp_path / "plan.json", cancelling()
+    first = narrowcast.convert(model, inputs=X, report=path)
+    assert narrowcast.convert(model, plan=path, verify=False).model == first.model
+
+    plan = json.loads(path.read_text())
+    next(d for d in plan["decisions"] if d["name"] == "M0")["after"] = "float32"
+    path.write_text(json.dumps(plan), encoding="utf-8-sig")
+    model.graph.initializer[2].CopyFrom(numpy_helper.from_array(normal(32, 32, scale=0.2), "M1"))
+    replayed = narrowcast.convert(model, plan=path)
+    assert replayed.verified and stored(replayed.model)["M0"] == SINGLE
+
+    model.graph.initializer[2].CopyFrom(numpy_helper.from_array(normal(32, 32, scale=1e6), "M1"))
+    with pytest.raises(OverflowError, match="'M1'"):
+        narrowcast.convert(model, plan=path, verify=False)
+    with pytest.raises(narrowcast.InputError, match="only the graph that it was made for"):
+        narrowcast.convert(cancelling(layers=11), plan=path)
