@@ -1,4 +1,5 @@
 import errno
+import sys
 from pathlib import Path
 
 import pytest
@@ -97,6 +98,15 @@ def test_a_failure_leaves_nothing(tmp_path, source, failure, raised):
             path.write_text("new")
         raise failure
     assert tree(tmp_path) == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs an atomic exchange")
+def test_a_folder_is_replaced_with_no_moment_between(tmp_path, source, monkeypatch):
+    monkeypatch.delattr(Path, "rename")
+    with staged([source.parent], [], overwrite=True) as [folder]:
+        folder.mkdir()
+        (folder / "new").write_text("1")
+    assert tree(tmp_path) == {"model": None, "model/new": b"1"}
 
 
 @pytest.mark.parametrize("moves", range(4))

@@ -82,7 +82,7 @@ def unpacked(
                 crc = -1
                 break
             if member.deflated:
-                space.write_at(place.path, place.offset + size, block)
+                space.write_at(place.path, block, place.offset + size)
             crc, size = isal_zlib.crc32(block, crc), size + len(block)
         if (crc, size) != (member.crc, member.size):
             raise _damaged(member.data.path, f"member {name!r} fails its checksum")

@@ -1,9 +1,9 @@
 """Outputs that appear whole or not at all, and never at the cost of a source."""
 
+import ctypes
 import errno
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -11,6 +11,7 @@ from pathlib import Path
 from narrowcast.errors import DestinationError, FileError, NarrowcastError
 
 STAGING_PREFIX = ".narrowcast-partial-"
+RENAME_EXCHANGE = 2  # on macOS too, as RENAME_SWAP
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -86,9 +87,14 @@ def _stage(parent: Path, cleanup: ExitStack) -> Path:
         if not folder.exists():
             folder.mkdir(exist_ok=True)
             cleanup.callback(_remove_if_empty, folder)
-    stage = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=parent))
+    stage = _unused(parent)  # not mkdtemp, whose private permissions files inherit on Windows
     cleanup.callback(shutil.rmtree, stage, ignore_errors=True)
+    stage.mkdir()
     return stage
+
+
+def _unused(folder: Path) -> Path:
+    return folder / f"{STAGING_PREFIX}{os.urandom(8).hex()}"
 
 
 def _remove_if_empty(folder: Path) -> None:
@@ -103,17 +109,27 @@ def _publish(moves: list[tuple[Path, Path]]) -> None:
     if len(moves) == 1 and moves[0][0].is_file():
         moves[0][0].replace(moves[0][1])
         return
+    if len(moves) == 1 and _exchange(*moves[0]):
+        return
     # Old files step aside first, so that old and new parts of a model are never seen together.
     aside = [
-        (place, Path(tempfile.mkdtemp(dir=temporary.parent), place.name))
-        for temporary, place in moves
-        if os.path.lexists(place)
+        (place, _unused(temporary.parent)) for temporary, place in moves if os.path.lexists(place)
     ]
     with ExitStack() as undo:
         for origin, goal in [*aside, *reversed(moves)]:
             undo.callback(_move_back, origin, goal)
             origin.rename(goal)
         undo.pop_all()
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two names in one step, where the system can. No rename replaces a full folder."""
+    system = ctypes.CDLL(None) if os.name == "posix" else None
+    a, b = bytes(first), bytes(second)
+    if linux := getattr(system, "renameat2", None):
+        return not linux(0, a, 0, b, RENAME_EXCHANGE)  # absolute paths need no folder handles
+    macos = getattr(system, "renamex_np", None)
+    return macos is not None and not macos(a, b, RENAME_EXCHANGE)
 
 
 def _move_back(origin: Path, goal: Path) -> None:

@@ -40,18 +40,17 @@ def neighbours(tensors: Sequence[Tensor], kinds: Iterable[object]) -> Iterator[r
 
     No group is larger than a chunk.
     """
-    first, held, expected = 0, 0, None
+    first, origin, end, shared = 0, 0, 0, None
     for index, (tensor, kind) in enumerate(zip(tensors, kinds, strict=True)):
-        data, size, found, following = tensor.data, 0, None, None
+        data, traits, start, stop = tensor.data, None, 0, 0
         if kind and isinstance(data, Extent) and data.size < SMALL and tensor.is_plain:
-            found = (data.offset, data.path, tensor.format, kind)
-            size = tensor.nbytes
-            following = (data.offset + size, *found[1:])
-        held += size
-        if index and (found is None or found != expected or held > CHUNK):
-            yield range(first, index)
-            first, held = index, size
-        expected = following
+            traits, start = (data.path, tensor.format, kind), data.offset
+            stop = start + tensor.nbytes
+        if not traits or traits != shared or start != end or stop - origin > CHUNK:
+            if index:
+                yield range(first, index)
+            first, origin, shared = index, start, traits
+        end = stop
     if tensors:
         yield range(first, len(tensors))
 

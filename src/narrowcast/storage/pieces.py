@@ -13,7 +13,7 @@ from narrowcast.storage.tiles import Box, read_tile, runs, tiles
 from narrowcast.storage.workers import Workspace, run
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Converted:
     """A tensor's values in another format."""
 
@@ -24,7 +24,7 @@ class Converted:
 
     @property
     def nbytes(self) -> int:
-        return self.tensor.count * self.target.itemsize
+        return self.tensor.count * self.target.bits // 8
 
     def read(self) -> Array:
         return fill(np.empty(self.tensor.shape, self.target.dtype), self)

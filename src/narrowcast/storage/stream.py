@@ -88,10 +88,8 @@ def write(path: Path, pieces: Iterable[Piece], progress: Progress = silent) -> d
                 item.convert(data, out, start)
             if item.measured and tensor.format:
                 fits[index][start] = measure_buffer(data, tensor.format, item.target)
-        starts, length = runs(tensor.shape, box) if box else ([start], size)
-        width = len(out) // size
-        for at, first in zip(range(0, len(out), length * width), starts, strict=True):
-            space.write_at(path, offsets[index] + first * width, out[at : at + length * width])
+        starts, width = runs(tensor.shape, box)[0] if box else [start], len(out) // size
+        space.write_at(path, out, *(offsets[index] + first * width for first in starts))
 
     allocate(path, offsets[-1])
     share(cut(tensors, in_c_order=True), work, progress, "Writing", tensors)

@@ -17,7 +17,8 @@ Array = npt.NDArray[Any]
 NUMPY_TYPES = ("bool", "complex64", "complex128")  # without a format, but readable
 
 
-@dataclass(frozen=True, slots=True)
+# Never changed, yet not frozen: that is four times as slow to build, and files hold 100,000.
+@dataclass(slots=True, unsafe_hash=True)
 class Extent:
     """A run of bytes in a file."""
 
@@ -31,7 +32,7 @@ def cut_short(path: Path) -> InputError:
     return InputError(f"{path}: the file is cut short; copy or download it again")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Tensor:
     """Stored values. Without a format, they can only pass through."""
 
@@ -42,15 +43,15 @@ class Tensor:
     type_name: str = ""  # of a type without a format, such as bool
     big_endian: bool = False
     order: tuple[int, ...] = ()  # the axes as they are stored, outermost first; empty for C order
+    count: int = field(init=False, repr=False)
 
-    @property
-    def count(self) -> int:
-        return math.prod(self.shape)
+    def __post_init__(self) -> None:
+        self.count = math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
         if self.format:
-            return self.count * self.format.itemsize
+            return self.count * self.format.bits // 8
         return self.data.size if isinstance(self.data, Extent) else memoryview(self.data).nbytes
 
     @property

@@ -66,10 +66,8 @@ def read_tile(space: Workspace, tensor: Tensor, box: Box) -> memoryview:
     starts, length = runs([tensor.shape[axis] for axis in axes], stored_box)
     if not tensor.order and len(starts) == 1:
         return read_run(space, tensor, starts[0], length)
-    size = length * width
-    stored, tile = (space.buffer(role, len(starts) * size) for role in ("in", "tile"))
-    for index, start in enumerate(starts):
-        space.read_into(stored[index * size : (index + 1) * size], tensor.data, start * width)
+    stored, tile = (space.buffer(role, len(starts) * length * width) for role in ("in", "tile"))
+    space.read_into(stored, tensor.data, *(start * width for start in starts))
     element = np.dtype(f"u{width}" if width in (1, 2, 4, 8) else f"V{width}")
     values = np.frombuffer(stored, element).reshape(sides_of(stored_box))
     if tensor.big_endian:

@@ -40,19 +40,27 @@ class Workspace:
             file = self._files[path] = cast(BufferedRandom, path.open(mode, buffering=SMALL_BUFFER))
         return file
 
-    def read_into(self, out: memoryview, data: Extent | bytes | memoryview, start: int) -> None:
+    def read_into(self, out: memoryview, data: Extent | bytes | memoryview, *starts: int) -> None:
+        """Fill `out` with equal runs of `data`, one from each start."""
+        size = len(out) // len(starts)
+        runs = ((out[index * size : (index + 1) * size], at) for index, at in enumerate(starts))
         if not isinstance(data, Extent):
-            out[:] = memoryview(data).cast("B")[start : start + len(out)]
+            held = memoryview(data).cast("B")
+            for run, start in runs:
+                run[:] = held[start : start + size]
             return
         file = self.file(data.path)
-        file.seek(data.offset + start)
-        if file.readinto(out) != len(out):
-            raise cut_short(data.path)
+        for run, start in runs:
+            file.seek(data.offset + start)
+            if file.readinto(run) != size:
+                raise cut_short(data.path)
 
-    def write_at(self, path: Path, offset: int, data: memoryview) -> None:
-        file = self.file(path, "r+b")
-        file.seek(offset)
-        file.write(data)
+    def write_at(self, path: Path, data: memoryview, *offsets: int) -> None:
+        """Write `data` in equal runs, one at each offset."""
+        file, size = self.file(path, "r+b"), len(data) // len(offsets)
+        for index, offset in enumerate(offsets):
+            file.seek(offset)
+            file.write(data[index * size : (index + 1) * size])
 
     def close(self) -> None:
         while self._files:

@@ -23,11 +23,11 @@ def convert(source: Path, destination: Path, options: Options) -> Report:
         raise UsageError(
             f"{destination}: a folder converts to a folder; name one of its files instead"
         )
+    if destination.is_dir() and not is_folder:
+        raise DestinationError(f"{destination}: is a folder; name a file as the destination")
     with staged([destination], [source, *sources], overwrite=options.overwrite) as [output]:
         if is_folder:
             outcome = convert_folder(source, output, options)
-        elif destination.is_dir():
-            raise DestinationError(f"{destination}: is a folder; name a file as the destination")
         else:
             [outcome] = run_jobs([Job(source, output, options)], options, output.parent)
         size_after = _size(files(output))

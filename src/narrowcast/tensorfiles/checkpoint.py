@@ -91,7 +91,7 @@ def _update_config(
     decisions: list[Decision],
     options: Options,
 ) -> list[str]:
-    """State the type that most weights now have. Loaders cast every tensor to it. Returns notes."""
+    """State the weights' new type, to which loaders cast every tensor. Returns notes."""
     floats = [d for d in decisions if BY_NAME[d.after].is_float]
     elements = Counter[str]()
     for decision in floats:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from narrowcast.errors import InputError
 from narrowcast.numeric.fit import Fit
@@ -22,7 +21,8 @@ FOREIGN = "file"  # the type name of an archive's member that is no tensor
 class Contents:
     path: Path
     tensors: list[Tensor]  # in the order of their data, each with a name of its own
-    header: Mapping[str, Any] | None = None  # of a safetensors file: its metadata and its order
+    metadata: Mapping[str, str] | None = None
+    listing: tuple[str, ...] = ()  # the keys of a safetensors header, in its order
     deflated: frozenset[str] = frozenset()  # the tensors that an archive holds compressed
 
 

@@ -1,10 +1,10 @@
 """safetensors: the length of a JSON header, the header, and the tensors' bytes without gaps."""
 
-import json
-import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated
+
+import msgspec
 
 from narrowcast.errors import InputError
 from narrowcast.numeric.fit import Fit
@@ -15,7 +15,14 @@ from narrowcast.storage.pieces import Piece, size_of
 from narrowcast.storage.progress import Progress
 from narrowcast.storage.tensor import Extent, Tensor
 from narrowcast.tensorfiles import npy
-from narrowcast.tensorfiles.contents import FOREIGN, Contents, is_shape, written_type
+from narrowcast.tensorfiles.contents import (
+    FOREIGN,
+    MAX_ELEMENTS,
+    MAX_RANK,
+    Contents,
+    is_shape,
+    written_type,
+)
 
 METADATA = "__metadata__"
 LENGTH_BYTES = 8
@@ -44,46 +51,55 @@ CODES: dict[Format | str, str] = {
 }
 
 
+Size = Annotated[int, msgspec.Meta(ge=0, le=MAX_ELEMENTS)]
+
+
+class Entry(msgspec.Struct):
+    dtype: str
+    shape: Annotated[tuple[Size, ...], msgspec.Meta(max_length=MAX_RANK)]
+    data_offsets: tuple[Size, Size]
+
+
+ENTRY = msgspec.json.Decoder(Entry)
+METADATA_VALUES: msgspec.json.Decoder[dict[str, str] | None] = msgspec.json.Decoder(
+    dict[str, str] | None
+)
+MALFORMED = (msgspec.DecodeError, UnicodeError, RecursionError)
+
+
 def read(path: Path, options: Options, scratch: Path | None = None) -> Contents:
     header, start = _header(path)
-    placed = [
-        _tensor(path, start, name, entry) for name, entry in header.items() if name != METADATA
+    entries = [
+        (name, _entry(path, name, text)) for name, text in header.items() if name != METADATA
     ]
-    placed.sort(key=lambda item: item[:2])
-    end, size = start, path.stat().st_size
-    for first, last, tensor in placed:
-        if first != end:
-            fault = "overlaps another" if first < end else "follows a gap in the data"
-            raise _damaged(path, f"tensor {tensor.name!r} {fault}")
-        end = last
-    if end != size:
-        fault = "cut short" if end > size else "too long"
-        raise _damaged(
-            path, f"{fault}: the header promises {end:,} bytes and the file has {size:,}"
-        )
-    order = dict.fromkeys(header) | ({METADATA: header[METADATA]} if METADATA in header else {})
-    return Contents(path, [tensor for _, _, tensor in placed], order)
+    entries.sort(key=lambda item: item[1].data_offsets)
+    tensors, end = [], 0
+    for name, entry in entries:
+        if entry.data_offsets[0] != end:
+            fault = "overlaps another" if entry.data_offsets[0] < end else "follows a gap"
+            raise _damaged(path, f"tensor {name!r} {fault}")
+        tensors.append(_tensor(path, start, name, entry))
+        end = entry.data_offsets[1]
+    if (promised := start + end) != (size := path.stat().st_size):
+        fault = "cut short" if promised > size else "too long"
+        raise _damaged(path, f"{fault}: the header promises {promised:,} bytes, not {size:,}")
+    return Contents(path, tensors, _metadata(path, header), tuple(header))
 
 
 def write(
     path: Path, contents: Contents, pieces: Sequence[Piece], progress: Progress
 ) -> dict[str, Fit]:
-    codes = [
-        _code(t, piece, contents.path) for t, piece in zip(contents.tensors, pieces, strict=True)
-    ]
+    tensors = contents.tensors
+    codes = [_code(t, piece, contents.path) for t, piece in zip(tensors, pieces, strict=True)]
     sizes = [size_of(piece) for piece in pieces]
-    order = _aligned_order(sizes, [max(TYPES[code][1] // 8, 1) for code in codes])
-    header, end = dict(contents.header or {}), 0
+    order = _aligned_order(sizes, [TYPES[code][1] // 8 or 1 for code in codes])
+    # Listing the names first keeps their order. Of those values, only the metadata's remains.
+    header: dict[str, object] = dict.fromkeys(contents.listing, contents.metadata)
+    end = 0
     for index in order:
-        tensor, start, end = contents.tensors[index], end, end + sizes[index]
-        header[tensor.name] = {
-            "dtype": codes[index],
-            "shape": tensor.shape,
-            "data_offsets": (start, end),
-        }
-    text = json.dumps(
-        header, separators=(",", ":"), ensure_ascii=False, check_circular=False
-    ).encode()
+        start, end = end, end + sizes[index]
+        header[tensors[index].name] = Entry(codes[index], tensors[index].shape, (start, end))
+    text = msgspec.json.encode(header)
     text += b" " * (-len(text) % LENGTH_BYTES)
     if len(text) > MAX_HEADER_BYTES:
         raise InputError(f"{contents.path}: too many tensors for one .safetensors file; write .npz")
@@ -91,8 +107,8 @@ def write(
     return stream.write(path, [front, *(pieces[index] for index in order)], progress)
 
 
-def _header(path: Path) -> tuple[dict[str, Any], int]:
-    """The header, and where the data starts."""
+def _header(path: Path) -> tuple[dict[str, msgspec.Raw], int]:
+    """The header's entries, each still as text, and where the data starts."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(LENGTH_BYTES), "little")
         if length > MAX_HEADER_BYTES:
@@ -103,35 +119,35 @@ def _header(path: Path) -> tuple[dict[str, Any], int]:
             raise _damaged(path, "cut short within its header")
         text = file.read(length)
     try:
-        header = json.loads(text.decode())
-        metadata = {} if header.get(METADATA) is None else header[METADATA]
-        "".join([*header, *metadata, *metadata.values()]).encode()  # all must be proper text
-    except (ValueError, RecursionError, AttributeError, TypeError):
-        raise _damaged(path, "its header is not JSON of names, tensors and text metadata") from None
-    return header, LENGTH_BYTES + length
+        return msgspec.json.decode(text, type=dict[str, msgspec.Raw]), LENGTH_BYTES + length
+    except MALFORMED:
+        raise _damaged(path, "its header is not a JSON object") from None
 
 
-def _tensor(path: Path, start: int, name: str, entry: Any) -> tuple[int, int, Tensor]:
+def _metadata(path: Path, header: dict[str, msgspec.Raw]) -> dict[str, str] | None:
     try:
-        code, shape, (first, last) = entry["dtype"], entry["shape"], entry["data_offsets"]
-        known = TYPES.get(code)
-    except (TypeError, KeyError, ValueError):
-        raise _damaged(path, f"tensor {name!r} lacks a type, a shape or offsets") from None
-    if known is None:
-        raise _damaged(path, f"tensor {name!r} has the unknown type {str(code)[:40]!r}")
-    if not (is_shape(shape) and type(first) is type(last) is int and 0 <= first <= last < 2**64):
-        raise _damaged(path, f"tensor {name!r} has an impossible shape or offsets")
-    type_name, bits = known
-    if math.prod(shape) * bits != (last - first) * 8:
-        raise _damaged(
-            path, f"tensor {name!r} has {last - first:,} bytes for {code} of shape {shape}"
-        )
+        return METADATA_VALUES.decode(header.get(METADATA, b"null"))
+    except MALFORMED:
+        raise _damaged(path, "its metadata is not a map from text to text") from None
+
+
+def _entry(path: Path, name: str, text: msgspec.Raw) -> Entry:
+    try:
+        return ENTRY.decode(text)
+    except MALFORMED as error:
+        raise _damaged(path, f"tensor {name!r} is malformed ({error})") from None
+
+
+def _tensor(path: Path, start: int, name: str, entry: Entry) -> Tensor:
+    code, shape, (first, last) = entry.dtype, entry.shape, entry.data_offsets
+    if code not in TYPES:
+        raise _damaged(path, f"tensor {name!r} has the unknown type {code[:40]!r}")
+    type_name, bits = TYPES[code]
     row, data = BY_NAME.get(type_name), Extent(path, start + first, last - first)
-    return (
-        start + first,
-        start + last,
-        Tensor(name, row, tuple(shape), data, "" if row else type_name),
-    )
+    tensor = Tensor(name, row, shape, data, "" if row else type_name)
+    if tensor.count * bits != data.size * 8 or not (tensor.count or is_shape(shape)):
+        raise _damaged(path, f"tensor {name!r} has {data.size:,} bytes for {code} of shape {shape}")
+    return tensor
 
 
 def _code(tensor: Tensor, piece: Piece, source: Path) -> str:

@@ -13,7 +13,6 @@ from narrowcast.tensorfiles.contents import Contents
 from narrowcast.tensorfiles.layout import Layout
 from narrowcast.tensorfiles.npy import AMBIGUITY, AMBIGUOUS
 from narrowcast.tensorfiles.onepass import write_survivors
-from narrowcast.tensorfiles.safetensors import METADATA
 
 
 @dataclass(frozen=True)
@@ -68,6 +67,8 @@ def _notes(contents: Contents, kind: str) -> list[str]:
     notes = []
     if voids := [tensor.name for tensor in contents.tensors if tensor.type_name == AMBIGUOUS]:
         notes.append(f"Copied as they are: {listed(voids)}, with {AMBIGUITY}.")
-    if kind != "safetensors" and (metadata := (contents.header or {}).get(METADATA)):
-        notes.append(f"Only safetensors has metadata, so {listed(list(metadata))} is left out.")
+    if kind != "safetensors" and contents.metadata:
+        notes.append(
+            f"Only safetensors has metadata, so {listed(list(contents.metadata))} is left out."
+        )
     return notes
