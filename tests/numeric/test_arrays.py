@@ -87,7 +87,9 @@ def test_torch_tensors():
 def test_tensors_that_speak_only_dlpack():
     class Foreign:
         values = BASE[0, 0].copy()
-        __dlpack__, __dlpack_device__ = values.__dlpack__, values.__dlpack_device__
+
+        def __dlpack__(self, **options):
+            return self.values.__dlpack__(**options)
 
     assert (cast(Foreign(), "float16") == Foreign.values.astype(np.float16)).all()
 
@@ -174,6 +176,12 @@ atexit.register(lambda: print(works("float16")))
 print(os.wait()[1])
 """
     assert python(code).split() == ["0", "True"]
+
+
+def test_a_first_cast_while_the_interpreter_exits():
+    imports = "import atexit, numpy as np; from narrowcast import cast"
+    call = "print(cast(np.ones(4_000_000), 'float16').all())"
+    assert python(f"{imports}; atexit.register(lambda: {call})") == "True"
 
 
 def test_importing_loads_nothing_heavy():

@@ -163,7 +163,8 @@ def test_other_platforms_need_no_library(triple):
     pairs = [(FLOAT64, FLOAT16), (FLOAT32, FLOAT16), (FLOAT16, E4M3), (INT64, BFLOAT16)]
     modes = [Mode(), Mode("stochastic", "saturate")]
     kinds = [partial(steps.convert, *pair, mode) for pair in pairs for mode in modes]
-    for step in kinds + [partial(steps.measure, *pair) for pair in pairs]:
+    kinds += [partial(steps.measure, *pair) for pair in pairs]
+    for step in [*kinds, partial(steps.tally_exponents, FLOAT16)]:
         module, _ = loop.build(step, 8, processor)
         assembly = processor.machine().emit_assembly(jit.lower(module, processor))
         instructions = {line.split()[0] for line in assembly.splitlines() if line.strip()}

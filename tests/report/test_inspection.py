@@ -42,7 +42,8 @@ def exponents_of(values):
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_exponents_agree_with_frexp(format):
     data = np.random.default_rng(1).bytes(5003 * format.itemsize) + bytes(8)
-    assert count_exponents(data, format) == exponents_of(np.frombuffer(data, format.dtype))
+    parts = np.split(np.frombuffer(data, format.dtype), [13, 13])
+    assert list(count_exponents(data, [*map(len, parts)], format)) == [*map(exponents_of, parts)]
 
 
 def test_facts_the_worst_first(source):

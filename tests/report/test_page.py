@@ -55,6 +55,7 @@ section.querySelector("input").value = "LAYER11";
 section.querySelector("input").dispatchEvent(new Event("input"));
 seen.found = names().length;
 seen.fits = document.documentElement.scrollWidth <= innerWidth;
+seen.visible = section.querySelector("tbody").offsetHeight > 0;
 document.title = JSON.stringify(seen);
 </script>"""
 QUIET = [
@@ -91,6 +92,7 @@ def test_in_a_browser(result, tmp_path):
         "more": 120,
         "found": 10,  # layer11, and layer110 to layer118
         "fits": True,
+        "visible": True,
     }
 
 

@@ -1,23 +1,26 @@
 """`narrowcast.inspect`."""
 
+import threading
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 
 from narrowcast.api.arguments import PathLike, path_of, refuse_foreign, several
 from narrowcast.api.formats import handler_of
 from narrowcast.api.reporting import ReportFile
 from narrowcast.inspection import Inspection, TensorFacts, TypeShare
 from narrowcast.numeric.exponents import count_exponents
-from narrowcast.numeric.fit import Fit, measure_buffer
-from narrowcast.numeric.formats import Format, format_of
+from narrowcast.numeric.fit import Fit, measure_segments
+from narrowcast.numeric.formats import format_of
 from narrowcast.options import Options, parse_targets
 from narrowcast.precision.survival import objection
+from narrowcast.storage.parts import MANY_PARTS, joined, neighbours
 from narrowcast.storage.paths import file_errors
 from narrowcast.storage.progress import Progress, silent
 from narrowcast.storage.stream import scan
 from narrowcast.storage.tensor import Tensor
 
-Survey = tuple[Fit, Counter[int]]
+Survey = tuple[Fit, dict[int, int]]
 
 
 def inspect(
@@ -47,7 +50,7 @@ def inspect(
         refuse_foreign(options, handler)
         files = handler.module.files(source)
         report_file = ReportFile.at(report, [source, *files], overwrite)
-        facts = _facts_of_all(handler.module.tensors(source, options), options)
+        facts = list(_facts_of_all(handler.module.tensors(source, options), options))
         result = Inspection(
             source,
             sum(file.stat().st_size for file in files),
@@ -61,27 +64,47 @@ def inspect(
     return result
 
 
-def _facts_of_all(tensors: list[Tensor], options: Options) -> list[TensorFacts]:
-    numeric = [(tensor, tensor.format) for tensor in tensors if tensor.format]
+def _facts_of_all(tensors: list[Tensor], options: Options) -> Iterator[TensorFacts]:
+    numeric = [tensor for tensor in tensors if tensor.format]
+    groups = list(neighbours(numeric, (tensor.format for tensor in numeric)))
+    one_at_a_time = threading.Lock()
 
-    def survey(index: int, data: memoryview) -> Survey:
-        format = numeric[index][1]
-        fit = measure_buffer(data, format, options.target_of(format) or format)
-        return fit, count_exponents(data, format)
+    def survey(index: int, data: memoryview) -> list[Survey]:
+        group = groups[index]
+        format = numeric[group[0]].format
+        assert format
+        counts = [numeric[i].count for i in group] if group[1:] else [len(data) // format.itemsize]
+        fits = measure_segments(data, counts, format, options.target_of(format) or format)
+        with one_at_a_time if len(group) > MANY_PARTS else nullcontext():
+            return list(zip(fits, count_exponents(data, counts, format), strict=True))
 
-    surveys = scan([tensor for tensor, _ in numeric], survey, options.progress)
-    read = [_facts(*job, parts, options) for job, parts in zip(numeric, surveys, strict=True)]
-    unread = [tensor for tensor in tensors if not tensor.format]
-    return read + [TensorFacts(t.name, t.type_name, t.shape, t.count, t.nbytes) for t in unread]
+    scanned = scan([joined(numeric, group) for group in groups], survey, options.progress)
+    for group, chunks in zip(groups, scanned, strict=True):
+        for position, index in enumerate(group):
+            yield _facts(numeric[index], *_merged([chunk[position] for chunk in chunks]), options)
+    for tensor in tensors:
+        if not tensor.format:
+            yield TensorFacts(
+                tensor.name, tensor.type_name, tensor.shape, tensor.count, tensor.nbytes
+            )
 
 
-def _facts(tensor: Tensor, format: Format, parts: list[Survey], options: Options) -> TensorFacts:
-    fit, exponents = parts[0] if parts else (Fit(), Counter[int]())
-    for more_fit, more_exponents in parts[1:]:
-        fit += more_fit
-        exponents.update(more_exponents)
-    facts = TensorFacts(tensor.name, format.name, tensor.shape, tensor.count, tensor.nbytes)
-    facts.nonfinite, facts.exponents = fit.nonfinite, dict(sorted(exponents.items()))
+def _merged(parts: list[Survey]) -> Survey:
+    if len(parts) == 1:
+        return parts[0]
+    exponents = Counter[int]()
+    for _, counts in parts:
+        exponents.update(counts)
+    return sum((fit for fit, _ in parts), Fit()), dict(sorted(exponents.items()))
+
+
+def _facts(tensor: Tensor, fit: Fit, exponents: dict[int, int], options: Options) -> TensorFacts:
+    format = tensor.format
+    assert format
+    facts = TensorFacts(
+        tensor.name, format.name, tensor.shape, fit.count, fit.count * format.itemsize
+    )
+    facts.nonfinite, facts.exponents = fit.nonfinite, exponents
     if fit.count > fit.nonfinite:
         facts.lowest, facts.highest = fit.lowest, fit.highest
     if exponents:

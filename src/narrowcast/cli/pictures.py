@@ -1,5 +1,6 @@
 """`narrowcast image`."""
 
+import warnings
 from typing import Any
 
 import click
@@ -46,5 +47,7 @@ def image_command(**arguments: Any) -> None:
     """
     from narrowcast.api.pictures import image
 
+    # Pillow warns of pictures that are merely large, and of metadata that is not used here.
+    warnings.filterwarnings("ignore", module="PIL")
     batch = image(**{name: value for name, value in arguments.items() if value is not None})
     click.echo(printable(f"{arguments['dst']}: {batch.dtype} of shape {batch.shape}"))

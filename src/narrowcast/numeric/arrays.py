@@ -11,7 +11,7 @@ from narrowcast.numeric.blocks import address, convert_array
 from narrowcast.numeric.formats import Format, format_of
 from narrowcast.numeric.kernels import converter, stream_key
 from narrowcast.numeric.modes import Mode, Overflow, Rounding
-from narrowcast.numeric.operands import Array, as_array, format_of_values
+from narrowcast.numeric.operands import Array, as_array, format_of_values, patterns
 
 if TYPE_CHECKING:
     from narrowcast.numeric.jit import Kernel
@@ -63,7 +63,7 @@ def cast(
     if out is None:
         return result
     if fresh:
-        out[...] = result
+        patterns(out)[...] = patterns(result)
     return out
 
 

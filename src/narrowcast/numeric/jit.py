@@ -11,8 +11,8 @@ from llvmlite import ir
 from narrowcast.numeric.cpu import Cpu
 from narrowcast.numeric.loop import ENTRY, Step, build
 
-# ctypes releases the GIL for the length of the call.
-PROTOTYPE = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_uint64, c_uint64, c_void_p)
+PROTOTYPE = (None, c_void_p, c_void_p, c_uint64, c_uint64, c_void_p)
+SHORT_RUN = 4096  # values; to win back the GIL from another thread would take longer than these
 OneTotal = c_uint64 * 1
 
 
@@ -24,12 +24,14 @@ class Kernel:
         self._engine = load(module, cpu)  # owns the code
         self.address: int = self._engine.get_function_address(ENTRY)
         self.itemsizes = itemsizes  # of the source and the target
-        self._function = PROTOTYPE(self.address)
+        self._holding_gil = ctypes.PYFUNCTYPE(*PROTOTYPE)(self.address)
+        self._releasing_gil = ctypes.CFUNCTYPE(*PROTOTYPE)(self.address)
 
     def convert(self, source: int, destination: int, count: int, key: int) -> int:
         """Convert `count` values between these addresses, and return the number of overflows."""
         totals = OneTotal()
-        self._function(source, destination, count, key, totals)
+        function = self._holding_gil if count < SHORT_RUN else self._releasing_gil
+        function(source, destination, count, key, totals)
         overflowed: int = totals[0]
         return overflowed
 
@@ -37,7 +39,8 @@ class Kernel:
         """The totals of each of some runs of values that lie back to back."""
         totals = ctypes.create_string_buffer(self._layout.size)
         for count in counts:
-            self._function(source, 0, count, 0, totals)
+            function = self._holding_gil if count < SHORT_RUN else self._releasing_gil
+            function(source, 0, count, 0, totals)
             yield self._layout.unpack(totals)
             source += count * self.itemsizes[0]
 

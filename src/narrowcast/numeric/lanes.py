@@ -148,7 +148,12 @@ class Lanes:
         return Lanes(self.builder, value, self.dtype)
 
     def _retyped(self, instruction: str, dtype: np.dtype[Any]) -> "Lanes":
-        value = getattr(self.builder, instruction)(self.value, vector_type(dtype, self.width))
+        emit, vector = getattr(self.builder, instruction), vector_type(dtype, self.width)
+        if self.width > 1:
+            return Lanes(self.builder, emit(self.value, vector), dtype)
+        # LLVM 20 for Arm aborts on widening a vector of one half, so a lone lane goes as a scalar.
+        scalar = emit(self.builder.extract_element(self.value, INDEX(0)), vector.element)
+        value = self.builder.insert_element(vector(ir.Undefined), scalar, INDEX(0))
         return Lanes(self.builder, value, dtype)
 
     def _arithmetic(self, instruction: str, other: Operand) -> "Lanes":

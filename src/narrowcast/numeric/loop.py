@@ -50,15 +50,14 @@ class Loop:
     def store(self, lanes: Lanes) -> None:
         self._builder.store(lanes.value, self._place(self._destination, lanes.value.type), align=1)
 
-    def tally(self, slots: Lanes) -> None:
-        """Add one to each lane's slot. The destination is a table of uint32, `TALLIES` wide."""
+    def tally(self, slots: Lanes, table_size: int) -> None:
+        """Add one to each lane's slot. The destination is `TALLIES` tables of uint32."""
+        emit = self._builder
         for lane in range(self._width):
-            row = self._builder.extract_element((slots * TALLIES).value, INDEX(lane))
-            cell = self._builder.gep(self._destination, [row], source_etype=INDEX)
-            cell = self._builder.gep(cell, [INDEX(lane % TALLIES)], source_etype=INDEX)
-            self._builder.store(
-                self._builder.add(self._builder.load(cell, typ=INDEX), INDEX(1)), cell
-            )
+            slot = emit.extract_element(slots.value, INDEX(lane))
+            slot = emit.add(slot, slot.type(lane % TALLIES * table_size))
+            cell = emit.gep(self._destination, [slot], source_etype=INDEX)
+            emit.store(emit.add(emit.load(cell, typ=INDEX), INDEX(1)), cell)
 
     def positions(self) -> Lanes:
         """Each lane's index, plus the kernel's key."""

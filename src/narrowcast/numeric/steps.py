@@ -12,6 +12,7 @@ from narrowcast.numeric.modes import Mode
 from narrowcast.numeric.rounding import Rounder
 
 LOW_WORD = 0xFFFFFFFF
+EXPONENT_FIELDS = 1 << (FLOAT64.bits - 1 - FLOAT64.mantissa_bits)
 
 
 def convert(source: Format, target: Format, mode: Mode, loop: Loop) -> None:
@@ -104,9 +105,8 @@ def tally_exponents(source: Format, loop: Loop) -> None:
     loaded = loop.load(unsigned(source.bits) if source.is_float else source.dtype)
     value = decode(loaded, source, loop.cpu) if source.is_float else loaded
     magnitude = magnitude_of(value.astype(np.float64))
-    loop.tally(
-        magnitude.replaced(magnitude.equals(0), max_code(FLOAT64) + 1) >> FLOAT64.mantissa_bits
-    )
+    field = magnitude >> FLOAT64.mantissa_bits
+    loop.tally(field.replaced(magnitude.equals(0), EXPONENT_FIELDS - 1), EXPONENT_FIELDS)
 
 
 def _least_above_zero(a: Lanes, b: Lanes) -> Lanes:

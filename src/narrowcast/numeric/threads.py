@@ -5,12 +5,14 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, TypeVar
 
 from narrowcast.numeric.kernels import building
 
 if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
     from narrowcast.numeric.jit import Kernel
 
 Job = TypeVar("Job")
@@ -35,12 +37,9 @@ class Crew:
     """The caller always works too, and never waits for a helper that has not begun."""
 
     def __init__(self) -> None:
-        from concurrent.futures import ThreadPoolExecutor
-
         from narrowcast.numeric.board import Board
 
         self._helpers = core_count() - 1
-        self._pool = ThreadPoolExecutor(max(self._helpers, 1), thread_name_prefix="narrowcast")
         with building:
             self._board = Board()
         self._leading = threading.Lock()
@@ -74,6 +73,12 @@ class Crew:
             for _ in range(min(self._helpers, len(jobs) - 1)):
                 helpers.append(self._pool.submit(drain))
         return drain() + sum(helper.result() for helper in helpers if not helper.cancel())
+
+    @cached_property
+    def _pool(self) -> "Executor":
+        from concurrent.futures import ThreadPoolExecutor
+
+        return ThreadPoolExecutor(self._helpers, thread_name_prefix="narrowcast")
 
     def _wake(self, wanted: int, size: int) -> None:
         previous, self._last_call = self._last_call, time.perf_counter()

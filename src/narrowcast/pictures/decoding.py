@@ -77,7 +77,7 @@ def _blank(framing: Framing) -> Any:
 
 def _deep_pixels(picture: Image.Image, framing: Framing) -> npt.NDArray[Any]:
     """Pillow's own conversion would clip these greys at 255, and not scale them."""
-    grey, white = np.asarray(picture), DEEP_WHITE[picture.mode[0]]
+    grey, white = np.asarray(picture).astype(np.float32), DEEP_WHITE[picture.mode[0]]
     if not 0 <= grey.min() <= grey.max() <= white:
         raise InputError(f"its values are not between 0 and {white}; scale them to that range")
 

@@ -36,4 +36,5 @@ for (const section of document.querySelectorAll(".searchable")) {
   }
   tools.hidden = rows.length < WORTH_SEARCHING && !shortcuts.length;
   show();
+  section.classList.add("ready");
 }
