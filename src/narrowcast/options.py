@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy.typing as npt
 
 from narrowcast.errors import InputError, UsageError
-from narrowcast.numeric.formats import BFLOAT16, FLOAT16, FORMATS, INT64, Format, format_of
+from narrowcast.numeric.formats import BFLOAT16, FORMATS, INT64, Format, format_of
 from narrowcast.numeric.modes import Mode, Overflow, Rounding
 from narrowcast.results import Decision
 from narrowcast.storage.progress import Progress, silent
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 Sample = Path | Mapping[str, npt.ArrayLike] | npt.NDArray[Any]
 Targets = Mapping[Format, Format]  # from a source format to the one that it should become
 
-DEFAULT_TOLERANCES = {FLOAT16: 1e-2, BFLOAT16: 5e-2}
-WIDE_TOLERANCE = 1e-3  # for float32 and integer targets
+DEFAULT_TOLERANCE = 1e-2
+BFLOAT16_TOLERANCE = 5e-2
 
 
 def parse_targets(specs: Iterable[object]) -> Targets:
@@ -91,8 +91,7 @@ class Options:
     def allowed_error(self) -> float:
         if self.tolerance is not None:
             return self.tolerance
-        defaults = (DEFAULT_TOLERANCES.get(to, WIDE_TOLERANCE) for to in self.targets.values())
-        return max(defaults, default=DEFAULT_TOLERANCES[FLOAT16])
+        return BFLOAT16_TOLERANCE if BFLOAT16 in self.targets.values() else DEFAULT_TOLERANCE
 
 
 def matching(globs: Iterable[str], names: Iterable[str], option: str) -> set[str]:

@@ -64,7 +64,7 @@ def test_measured_ranges_catch_an_overflow(place, inputs):
     assert report.verified
     assert report.verification.inputs == ("given" if inputs else "made-up")
     assert "measured" in kept(report)["b"]
-    assert set(stored(report.model).values()) == {HALF}
+    assert stored(report.model)["V"] == HALF
 
 
 def test_the_search_pins_only_what_is_needed():

@@ -77,7 +77,9 @@ def stored(model):
 
 def kept(report):
     """The reason for everything that kept its type, by name."""
-    return {d.name.removesuffix("_node"): d.reason for d in report.decisions if not d.converted}
+    wide = [d for d in report.decisions if not d.converted]
+    nodes_last = sorted(wide, key=lambda d: d.kind == "node")
+    return {d.name.removesuffix("_node"): d.reason for d in nodes_last}
 
 
 def casts(model):

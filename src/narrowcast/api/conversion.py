@@ -75,7 +75,8 @@ def convert(
     written only if `force` caused the miss.
     """
     names = [spec if isinstance(spec, str) else format_of(spec).name for spec in several(to)]
-    settings = dict(zip(SETTINGS, (names, io, weights_only, rounding, overflow), strict=True))
+    asked: list[Any] = [names, io, weights_only, rounding, overflow]
+    settings = dict(zip(SETTINGS, asked, strict=True))
     with file_errors(dst or src):
         decisions = None
         if plan is not None:

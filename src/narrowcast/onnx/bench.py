@@ -18,7 +18,7 @@ from narrowcast.precision.graph import Value
 from narrowcast.precision.plan import Plan
 from narrowcast.precision.verification import CannotRun
 from narrowcast.results import Difference
-from narrowcast.storage.stream import Converted, size_of
+from narrowcast.storage.pieces import Converted, size_of
 
 MEMORY_PER_WEIGHT = 7  # bytes: a float32 and a 16-bit copy, and some room
 
@@ -50,8 +50,8 @@ class OnnxBench:
 
     def plain(self, plan: Plan) -> list[Difference]:
         candidate = self._candidate(plan)
-        if not candidate.graph.units or any(u.source is BFLOAT16 for u in candidate.graph.units):
-            return []  # nothing was emulated, or the CPU provider cannot load it
+        if any(unit.source is BFLOAT16 for unit in candidate.graph.units):
+            return []  # the CPU provider has hardly any kernels for it
         try:
             trial = self.reference.trial(candidate, rounded=None, optimize=True)
             return self.reference.differences(
@@ -65,7 +65,10 @@ class OnnxBench:
 
     @property
     def _is_mixed(self) -> bool:
-        return bool(self.reference.description.graph.units)
+        """Whether the reference has rounding that a plain run of it would lack."""
+        return any(
+            u.source in self.reference.rounded for u in self.reference.description.graph.units
+        )
 
     @cached_property
     def _plain_results(self) -> list[Result] | None:

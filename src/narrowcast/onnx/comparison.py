@@ -15,7 +15,7 @@ from narrowcast.onnx.reference import Reference, key_of
 from narrowcast.onnx.runtime import RunFailure, provider_named
 from narrowcast.onnx.tidying import tidy
 from narrowcast.onnx.trial import HALVES, for_trials
-from narrowcast.options import DEFAULT_TOLERANCES, Options
+from narrowcast.options import BFLOAT16_TOLERANCE, Options
 from narrowcast.precision.analysis import is_float
 from narrowcast.precision.metrics import severity
 from narrowcast.precision.verification import CannotRun
@@ -25,7 +25,9 @@ from narrowcast.results import Comparison, TracePoint
 def compare_models(a: Path | ModelProto, b: Path | ModelProto, options: Options) -> Comparison:
     provider = options.provider and provider_named(options.provider)
     first, second = _prepared(a), for_trials(_prepared(b))
-    settings = {"rounded": None, "provider": provider, "optimize": True} if provider else {}
+    settings: dict[str, object] = (
+        {"rounded": None, "provider": provider, "optimize": True} if provider else {}
+    )
     try:
         reference = Reference(first, options, HALVES)
         _require_same_interface(reference.description, second)
@@ -36,7 +38,7 @@ def compare_models(a: Path | ModelProto, b: Path | ModelProto, options: Options)
         raise InputError(f"{second.model.name} does not run: {cause}") from cause
     units = (*reference.description.graph.units, *second.graph.units)
     if options.tolerance is None and any(unit.source is BFLOAT16 for unit in units):
-        options = replace(options, tolerance=DEFAULT_TOLERANCES[BFLOAT16])
+        options = replace(options, tolerance=BFLOAT16_TOLERANCE)
     passed = severity(differences) <= options.allowed_error
     how = f"on {provider}" if provider else "with 16-bit rounding emulated"
     result = Comparison(None, None, options.allowed_error, differences, passed)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from onnx import FunctionProto, GraphProto, NodeProto
 
 from narrowcast.onnx.description import BOUNDARY, Description, Place
-from narrowcast.onnx.model import Model, bodies, input_names, nested, opsets, stored_names
+from narrowcast.onnx.model import Model, bodies, input_names, nested, opsets, roots, stored_names
 from narrowcast.precision.graph import Value
 
 DEFAULT_OPSET = 13  # for a body that has no standard operator until a Cast is added
@@ -17,8 +17,8 @@ class Editor:
         self.description, self.model = description, description.model.copy()
         self.bodies = bodies(self.model.proto)
         self._roots: list[int] = []  # the main graph or function that each body lies in
-        for root in (self.model.proto.graph, *self.model.proto.functions):
-            self._roots += [len(self._roots)] * sum(1 for _ in nested(root))
+        for root in roots(self.model.proto):
+            self._roots += [len(self._roots)] * len(list(nested(root)))
         self._taken: dict[int, dict[str, int]] = defaultdict(dict)
         for root_index, body in zip(self._roots, self.bodies, strict=True):
             names = [*input_names(body), *stored_names(body)]
@@ -70,7 +70,7 @@ class Editor:
     def finish(self) -> Model:
         for index in sorted(self._inserted, reverse=True):  # children first, as parents get copied
             body, inserted = self.bodies[index], self._inserted[index]
-            nodes = []
+            nodes: list[NodeProto] = []
             for position, node in enumerate(body.node):
                 nodes += inserted.get(position, ())
                 if (index, position) not in self._removed:

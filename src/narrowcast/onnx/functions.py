@@ -4,7 +4,7 @@ from onnx import FunctionProto, ModelProto, NodeProto
 
 from narrowcast.errors import InputError
 from narrowcast.onnx.model import MARKER, Body, Model, named_tensors, nested
-from narrowcast.storage.stream import Converted
+from narrowcast.storage.pieces import Converted
 
 MAX_CALL_DEPTH = 64
 MAX_EXPANDED_NODES = 2_000_000

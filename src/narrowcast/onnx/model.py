@@ -20,7 +20,7 @@ from onnx import (
 from narrowcast.errors import InputError
 from narrowcast.numeric.formats import BY_NAME, Format
 from narrowcast.numeric.modes import Mode
-from narrowcast.storage.stream import Converted, Piece, size_of
+from narrowcast.storage.pieces import Converted, Piece, size_of
 from narrowcast.storage.tensor import Tensor
 
 Body = GraphProto | FunctionProto
@@ -75,7 +75,7 @@ class Model:
         data = self.payload(proto)
         if data is None:
             data = proto.raw_data or (self._typed_data(proto, name) if row else b"")
-        if isinstance(data, Converted):
+        if isinstance(data, Converted | Tensor):
             data = as_buffer(data)
         if min(shape, default=0) < 0 or (row and math.prod(shape) * row.itemsize != size_of(data)):
             raise InputError(
@@ -98,7 +98,7 @@ class Model:
 
 
 def as_buffer(piece: Piece) -> memoryview:
-    if isinstance(piece, Converted):
+    if isinstance(piece, Converted | Tensor):
         return piece.read().reshape(-1).view("u1").data
     return Tensor("", BY_NAME["uint8"], (size_of(piece),), piece).mapped().data
 
@@ -111,7 +111,7 @@ def inline(tensor: TensorProto, data: Piece) -> None:
 
 def _empty(tensor: TensorProto) -> None:
     for name in (*DATA_FIELDS, "external_data", "data_location"):
-        tensor.ClearField(name)  # type: ignore[arg-type]
+        tensor.ClearField(name)
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
@@ -133,10 +133,13 @@ def nested(body: Body) -> Iterator[Body]:
                 yield from nested(graph)
 
 
+def roots(proto: ModelProto) -> list[Body]:
+    return [proto.graph, *proto.functions]
+
+
 def bodies(proto: ModelProto) -> list[Body]:
     """All graphs and functions. A copy of the model gives them in the same order."""
-    roots: list[Body] = [proto.graph, *proto.functions]
-    return [body for root in roots for body in nested(root)]
+    return [body for root in roots(proto) for body in nested(root)]
 
 
 def named_tensors(proto: ModelProto) -> Iterator[tuple[str, TensorProto]]:

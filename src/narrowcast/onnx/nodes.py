@@ -65,7 +65,7 @@ class NodeDescriber:
         self.scope, self.proto, self.node, self.signature = scope, proto, node, signature
         self.attributes = scope.attributes(proto)
         self.variables: dict[str, _Variable] = {}
-        self.unexplained = False  # an output's type comes from somewhere that is not known
+        self.unexplained: set[int] = set()  # output types that may follow any input of their type
 
     def describe(self) -> None:
         if (reduction := self.attributes.get("reduction")) and reduction.s != b"none":
@@ -125,7 +125,8 @@ class NodeDescriber:
             code = scope.description.codes[node.data[0]]
         else:
             code = _only_code(formal) or inferred.code
-            self.unexplained |= bool(formal.variable) and (not code or code in FORMATS)
+            if formal.variable:
+                self.unexplained.add(code)
         container = inferred.container or not any(t.startswith("tensor") for t in formal.types)
         if not inferred.code and key in self.variables:
             container = self.variables[key].kind.container
@@ -209,11 +210,8 @@ class NodeDescriber:
         if not all(formal.allows(target, container) for container in variable.containers):
             return f"the operator has no {target} form at this opset"
         plain_data = variable.data and self.node.role in (Role.OTHER, Role.GROWTH)
-        if (
-            self.unexplained
-            or op in operators.BIT_EXACT
-            or (plain_data and not unit.source.is_float)
-        ):
+        unexplained = self.unexplained & {0, variable.kind.code}
+        if unexplained or op in operators.BIT_EXACT or (plain_data and not unit.source.is_float):
             return "its result depends on the type"
         if op in operators.NO_HALF_KERNEL and target.is_float and target.bits == 16:
             return f"onnxruntime cannot run the operator in {target}"

@@ -12,7 +12,7 @@ from narrowcast.errors import InputError, UsageError
 from narrowcast.onnx import wire
 from narrowcast.onnx.model import FORMATS, INLINE_BYTES, Model, named_tensors
 from narrowcast.storage.paths import member
-from narrowcast.storage.stream import Piece
+from narrowcast.storage.pieces import Piece
 from narrowcast.storage.tensor import Extent, cut_short
 
 # Packed, these fields hold the same bytes as raw_data would.

@@ -72,8 +72,8 @@ def _signature(schema: Any, type_field: str, uniform_field: str) -> Signature:
 
     inputs, outputs = tuple(schema.inputs), tuple(schema.outputs)
     uniform = all(getattr(parameter, uniform_field) for parameter in inputs + outputs)
-    formals = (tuple(map(formal, side)) for side in (inputs, outputs))
-    return Signature(*formals, schema.since_version, uniform)  # type: ignore[call-arg]
+    reads, writes = (tuple(map(formal, side)) for side in (inputs, outputs))
+    return Signature(reads, writes, schema.since_version, uniform)
 
 
 def _registry(getter: str, name_field: str) -> dict[tuple[str, str], list[Any]]:

@@ -6,7 +6,7 @@ from typing import Any, BinaryIO, NamedTuple
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
-from narrowcast.storage.stream import Piece, size_of
+from narrowcast.storage.pieces import Piece, size_of
 
 VARINT, DELIMITED = 0, 2
 FIXED_SIZES = {1: 8, 5: 4}

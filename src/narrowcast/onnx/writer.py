@@ -11,7 +11,7 @@ from narrowcast.onnx.model import MARKER, Model, inline, named_tensors
 from narrowcast.options import Options
 from narrowcast.storage import stream
 from narrowcast.storage.output import staged
-from narrowcast.storage.stream import Piece, size_of
+from narrowcast.storage.pieces import Piece, size_of
 
 LARGEST_FILE = (1 << 31) - (1 << 20)  # protobuf stops at 2 GiB
 ALIGNMENT = 4096  # of external tensors, so that runtimes can map them

@@ -134,7 +134,7 @@ class _Maker:
     def _picture(self, one: Input, shape: tuple[int, ...]) -> Array:
         """Patches at several scales, with flat areas of black and white."""
         spatial = [a for a in range(len(shape) - 3, len(shape)) if a != channel_axis(one)]
-        picture = np.full(shape, 0.5)
+        picture: Array = np.full(shape, 0.5)
         for block, weight in ((64, 0.2), (16, 0.12), (4, 0.06), (1, 0.03)):
             coarse = [-(-size // block) if a in spatial else size for a, size in enumerate(shape)]
             layer = self.random.standard_normal(coarse) * weight
@@ -146,10 +146,12 @@ class _Maker:
         rows[:flat], rows[len(rows) - flat :] = 0, 1
         picture = picture.clip(0.01 * self.tame, 1)
         if one.dtype.kind in "iu":
-            return picture * np.iinfo(one.dtype).max
-        if (scale := _input_range(one.value)) > 1 or self.tame or self.batch == 1:
-            return picture * scale
-        return (picture - 0.45) / 0.225  # as normalised for ImageNet
+            picture *= np.iinfo(one.dtype).max
+        elif (scale := _input_range(one.value)) > 1 or self.tame or self.batch == 1:
+            picture *= scale
+        else:
+            picture = (picture - 0.45) / 0.225  # as normalised for ImageNet
+        return picture
 
 
 def _readers(value: Value, through: frozenset[Role] = CARRIERS) -> Iterator[Port]:

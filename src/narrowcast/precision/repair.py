@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
-from narrowcast.precision.analysis import Origin
+from narrowcast.precision.analysis import CARRIERS, Origin
 from narrowcast.precision.graph import Node, Unit, Value
 from narrowcast.precision.plan import Plan, is_heavy
 from narrowcast.precision.planner import Planner
@@ -64,7 +64,8 @@ class Search:
         nodes = (
             node
             for node in self.planner.graph.nodes
-            if any(origin[v] > Origin.CONSTANT or not _read_by_nodes(v) for v in node.outputs)
+            if node.role not in CARRIERS
+            or any(origin[v] > Origin.CONSTANT or not _read_by_nodes(v) for v in node.outputs)
         )
         owned = ((node, self.open.intersection(with_weights([node]))) for node in nodes)
         return {node: units for node, units in owned if units}
@@ -132,7 +133,7 @@ class Search:
 
     def _worth_splitting(self, group: Group) -> bool:
         dearest = max(self._cost(self.units[node]) for node in group.nodes)
-        return group.cost - dearest > CHEAP / 8
+        return group.cost - dearest > max(CHEAP, self._spent) / 8
 
     def _half(self, nodes: list[Node]) -> set[Node]:
         costs = list(accumulate(self._cost(self.units[node]) for node in nodes))
@@ -143,7 +144,7 @@ class Search:
 
         def jump(node: Node) -> float:
             before = max((errors.get(value, 0.0) for value in node.data), default=0.0)
-            after = max(errors.get(value, 0.0) for value in node.outputs)
+            after = max((errors.get(value, 0.0) for value in node.outputs), default=0.0)
             return min(after, 1e3) - 2 * min(before, 1e3)
 
         floor = self.planner.graph.options.allowed_error * AIM / 2

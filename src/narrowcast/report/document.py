@@ -48,7 +48,7 @@ def read_plan(path: Path) -> tuple[dict[str, Any], tuple[Decision, ...]]:
         if version != VERSION:
             raise ValueError(f"its version is {version!r}, and this release reads {VERSION}")
         for name, kind in SETTING_TYPES.items():
-            if name in settings and not isinstance(settings[name], kind):  # type: ignore[arg-type]
+            if name in settings and not isinstance(settings[name], kind):
                 raise ValueError(f"the setting {name!r} is malformed")
         return dict(settings), tuple(map(_decision, plan["decisions"]))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
