@@ -49,7 +49,8 @@ TRAPS = {
     ),
     "layer norm": (
         """mean = ReduceMean <axes = [1]> (x) c = Sub(x, mean) s = Mul(c, c)
-        v = ReduceMean <axes = [1]> (s) e = Add(v, eps) d = Sqrt(e) n = Div(c, d) y = MatMul(n, W)""",
+        v = ReduceMean <axes = [1]> (s) e = Add(v, eps) d = Sqrt(e) n = Div(c, d)
+        y = MatMul(n, W)""",
         {"eps": 1e-12},
         {"x": FAINT},
     ),

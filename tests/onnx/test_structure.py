@@ -43,7 +43,8 @@ GRAPHS = {
             d = Identity(c) h = MatMul(s, W) t = Tanh(h) u = Identity(h) }>""",
     "scan": """z = ReduceMax <axes = [0], keepdims = 0> (x)
         last, y = Scan <num_scan_inputs = 1, body = b (float[32] s, float[32] row)
-            => (float[32] t, float[32] u) { h = MatMul(s, W) t = Add(h, row) u = Tanh(t) }> (z, x)""",
+            => (float[32] t, float[32] u) {
+            h = MatMul(s, W) t = Add(h, row) u = Tanh(t) }> (z, x)""",
     "sequences": """h = MatMul(x, W) e = SequenceEmpty() one = SequenceInsert(e, h)
         two = SequenceInsert(one, x) i = Constant <value_int = 0> () y = SequenceAt(two, i)""",
     "optionals": "h = MatMul(x, W) o = Optional(h) g = OptionalGetElement(o) y = MatMul(g, W)",
@@ -157,7 +158,8 @@ def test_sparse_initializer():
 
 def test_contrib_and_ml_operators():
     body = """s = ai.onnx.ml.Scaler <offset = [0.0], scale = [0.5]> (x) h = MatMul(s, W)
-        g = com.microsoft.Gelu(h) m = MatMul(g, W) y = com.microsoft.CDist <metric = "euclidean"> (m, W)"""
+        g = com.microsoft.Gelu(h) m = MatMul(g, W)
+        y = com.microsoft.CDist <metric = "euclidean"> (m, W)"""
     report = converted(dense(body, domains=["ai.onnx.ml", "com.microsoft"]), X, runners=[run])
     assert {"s", "y"} <= kept(report).keys()
     assert not {"h", "g", "m"} & kept(report).keys()

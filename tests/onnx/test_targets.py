@@ -76,7 +76,8 @@ def test_shapes_that_must_be_int64_need_no_cast():
 @pytest.mark.parametrize("to", ["float32", "float16"])
 @pytest.mark.parametrize("raw", [True, False])
 def test_integers_become_floats_only_where_exact(to, raw):
-    body = """s = Add(I, I) q = Div(s, three) big = Add(q, odd) f = Cast <to = 1> (big) y = Mul(x, f)"""
+    body = """s = Add(I, I) q = Div(s, three) big = Add(q, odd)
+        f = Cast <to = 1> (big) y = Mul(x, f)"""
     model = dense(body, three=np.int64(3), odd=np.int64(2**24 + 1))
     data = np.arange(-16, 16)
     model.graph.initializer.append(

@@ -35,7 +35,8 @@ PLACES = {
         y = If (yes) <then_branch = t () => (float[N,32] r) {{ {OVERFLOW.format("h", "r")} }},
                       else_branch = e () => (float[N,32] q) {{ q = Identity(h) }}>""",
     "loop": f"""n = Constant <value_int = 2> () on = Constant <value = bool {{1}}> ()
-        y = Loop (n, on, h) <body = b (int64 i, bool go, float[N,32] s) => (bool more, float[N,32] t) {{
+        y = Loop (n, on, h) <body = b (int64 i, bool go, float[N,32] s)
+            => (bool more, float[N,32] t) {{
             more = Identity(go) {OVERFLOW.format("s", "r")} t = Softsign(r) }}>""",
 }
 

@@ -15,7 +15,7 @@ from narrowcast.onnx.reference import Reference, key_of
 from narrowcast.onnx.runtime import RunFailure, provider_named
 from narrowcast.onnx.tidying import tidy
 from narrowcast.onnx.trial import HALVES, for_trials
-from narrowcast.options import BFLOAT16_TOLERANCE, Options
+from narrowcast.options import DEFAULT_TOLERANCES, Options
 from narrowcast.precision.analysis import is_float
 from narrowcast.precision.metrics import severity
 from narrowcast.precision.verification import CannotRun
@@ -38,7 +38,7 @@ def compare_models(a: Path | ModelProto, b: Path | ModelProto, options: Options)
         raise InputError(f"{second.model.name} does not run: {cause}") from cause
     units = (*reference.description.graph.units, *second.graph.units)
     if options.tolerance is None and any(unit.source is BFLOAT16 for unit in units):
-        options = replace(options, tolerance=BFLOAT16_TOLERANCE)
+        options = replace(options, tolerance=DEFAULT_TOLERANCES[BFLOAT16])
     passed = severity(differences) <= options.allowed_error
     how = f"on {provider}" if provider else "with 16-bit rounding emulated"
     result = Comparison(None, None, options.allowed_error, differences, passed)
