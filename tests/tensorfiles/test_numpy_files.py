@@ -66,6 +66,9 @@ def test_the_float8_that_numpy_cannot_load_is_read(tmp_path):
     array = weights(6).astype(ml_dtypes.float8_e5m2)
     np.save(tmp_path / "a.npy", array)
     assert_same(narrowcast.load(tmp_path / "a.npy"), array)
+    report = narrowcast.convert(tmp_path / "a.npy")
+    assert_same(np.load(report.destination).view(array.dtype), array)
+    assert "--dtype float8_e5m2" in report.notes[0]
 
 
 @pytest.mark.parametrize("size", [4, 400_000])

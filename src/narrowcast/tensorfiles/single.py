@@ -7,11 +7,11 @@ from narrowcast.errors import RangeError, UsageError
 from narrowcast.options import Options
 from narrowcast.precision.weights import Rules, listed, rules_for
 from narrowcast.results import Decision
-from narrowcast.storage.pieces import size_of
+from narrowcast.storage.pieces import Piece, size_of
 from narrowcast.tensorfiles import kinds, quantized
-from narrowcast.tensorfiles.contents import Contents
+from narrowcast.tensorfiles.contents import Contents, written_type
 from narrowcast.tensorfiles.layout import Layout
-from narrowcast.tensorfiles.npy import AMBIGUITY, AMBIGUOUS
+from narrowcast.tensorfiles.npy import AMBIGUITY, AMBIGUOUS, descr_of
 from narrowcast.tensorfiles.onepass import write_survivors
 
 
@@ -51,7 +51,8 @@ def convert_file(job: Job, scratch: Path) -> Outcome:
         )
     except RangeError as error:
         raise RangeError(f"{job.source}: {error}") from None
-    return Outcome(plan.decisions, _notes(contents, kind), sum(map(size_of, plan.pieces)), unmoved)
+    notes = _notes(contents, plan.pieces, kind)
+    return Outcome(plan.decisions, notes, sum(map(size_of, plan.pieces)), unmoved)
 
 
 def _own_rules(contents: Contents, options: Options) -> Rules:
@@ -63,10 +64,14 @@ def _own_rules(contents: Contents, options: Options) -> Rules:
     return rules_for((tensor.name for tensor in tensors), options, quantized.pins(tensors))
 
 
-def _notes(contents: Contents, kind: str) -> list[str]:
+def _notes(contents: Contents, pieces: list[Piece], kind: str) -> list[str]:
     notes = []
     if voids := [tensor.name for tensor in contents.tensors if tensor.type_name == AMBIGUOUS]:
         notes.append(f"Copied as they are: {listed(voids)}, with {AMBIGUITY}.")
+    if kind in ("npy", "npz"):
+        written = set(map(written_type, contents.tensors, pieces)) - {AMBIGUOUS}
+        for name in sorted(str(row) for row in written if descr_of(row) == descr_of(AMBIGUOUS)):
+            notes.append(f"NumPy's files store {name} as void; read it back with --dtype {name}.")
     if kind != "safetensors" and contents.metadata:
         notes.append(
             f"Only safetensors has metadata, so {listed(list(contents.metadata))} is left out."
