@@ -18,7 +18,6 @@ from narrowcast.storage.tensor import Array, Tensor
 from narrowcast.storage.tiles import read_tile, sides_of, tiles
 from narrowcast.storage.workers import Workspace
 
-TILE = 1 << 16  # elements: both sides, widened, stay in the processor's cache
 SAFE_SQUARES = (1e-280, 1e280)  # a sum in this range lost nothing to the limits of float64
 WIDEN = Mode(overflow="ieee")
 
@@ -77,7 +76,7 @@ def _measure(pairs: list[tuple[Tensor, Tensor]], options: Options) -> list[list[
 
     def parts() -> Iterator[Part]:
         for item, pair in enumerate(pairs):
-            for number, box in enumerate(tiles(*pair, size=TILE) if pair[0].nbytes else ()):
+            for number, box in enumerate(tiles(*pair) if pair[0].nbytes else ()):
                 yield Part(item, number, math.prod(sides_of(box)), box)
 
     def work(space: Workspace, part: Part) -> None:

@@ -1,7 +1,8 @@
 """Measuring and writing tensors a chunk at a time, on all cores."""
 
-import errno
+import ctypes
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -10,6 +11,7 @@ from typing import TypeVar
 
 from narrowcast.numeric.fit import Fit, measure_buffer, measure_segments
 from narrowcast.numeric.formats import Format, format_of
+from narrowcast.storage.output import NO_ROOM
 from narrowcast.storage.parts import Part, cut, joined, neighbours, share
 from narrowcast.storage.pieces import Converted, Piece, size_of
 from narrowcast.storage.progress import Progress, silent
@@ -91,7 +93,7 @@ def write(path: Path, pieces: Iterable[Piece], progress: Progress = silent) -> d
         starts, width = runs(tensor.shape, box)[0] if box else [start], len(out) // size
         space.write_at(path, out, *(offsets[index] + first * width for first in starts))
 
-    allocate(path, offsets[-1])
+    _create(path, offsets[-1])
     share(cut(tensors, in_c_order=True), work, progress, "Writing", tensors)
     return {
         tensors[index].name: sum((parts[start] for start in sorted(parts)), Fit())
@@ -99,15 +101,15 @@ def write(path: Path, pieces: Iterable[Piece], progress: Progress = silent) -> d
     }
 
 
-def allocate(path: Path, size: int) -> None:
-    """Create a file with its room reserved: a full disk shows at once, and writing is faster."""
+def _create(path: Path, size: int) -> None:
+    """Reserve the room on Linux: a full disk shows at once, and replacing a file is faster."""
     with path.open("wb") as file:
-        if size and hasattr(os, "posix_fallocate"):
-            try:
-                os.posix_fallocate(file.fileno(), 0, size)
-            except OSError as error:
-                if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
-                    raise
+        if sys.platform == "linux":
+            # Not os.posix_fallocate, which falls back on writing to every block.
+            reserve = ctypes.CDLL(None, use_errno=True).fallocate
+            failed = reserve(file.fileno(), 0, ctypes.c_long(0), ctypes.c_long(size))
+            if failed and (code := ctypes.get_errno()) in NO_ROOM:
+                raise OSError(code, os.strerror(code), str(path))
 
 
 def _source(item: Tensor | Converted) -> Tensor:

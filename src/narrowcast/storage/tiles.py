@@ -16,7 +16,7 @@ LARGEST_TILE = 1 << 20
 LONG_RUN = 1 << 13  # elements that are worth a system call
 
 
-def tiles(*tensors: Tensor, size: int = CHUNK) -> Iterator[Box]:
+def tiles(*tensors: Tensor) -> Iterator[Box]:
     """Cover tensors of one shape with boxes that lie in long runs, as stored and in C order."""
     shape = tensors[0].shape
     if 0 in shape:
@@ -25,7 +25,7 @@ def tiles(*tensors: Tensor, size: int = CHUNK) -> Iterator[Box]:
     sides = [1] * len(shape)
     while (volume := math.prod(sides)) < math.prod(shape):
         length, axis = min(_run(shape, sides, order) for order in orders)
-        if volume * 2 > (size if length >= min(volume, LONG_RUN) else LARGEST_TILE):
+        if volume * 2 > (CHUNK if length >= min(volume, LONG_RUN) else LARGEST_TILE):
             break
         sides[axis] = min(sides[axis] * 2, shape[axis])
     cuts = (
