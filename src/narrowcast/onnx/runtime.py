@@ -74,7 +74,7 @@ class Session:
                 control.terminate = True
 
 
-def _hoist_weights(model: Model) -> dict[str, Array]:
+def _hoist_weights(model: Model) -> dict[str, Any]:
     main, weights = model.proto.graph, {}
     listed = {value.name for value in main.input}
 
@@ -87,13 +87,17 @@ def _hoist_weights(model: Model) -> dict[str, Array]:
         if payload is None or tensor.data_type not in helper.get_all_tensor_dtypes():
             return False
         dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-        if dtype.isbuiltin != 1 or dtype.hasobject:  # onnxruntime takes NumPy's own types only
+        native = dtype.isbuiltin == 1 and not dtype.hasobject
+        if not (native or tensor.data_type == TensorProto.BFLOAT16):
             return False
         if isinstance(payload, Extent):
             data = mapped(payload.path)[payload.offset : payload.offset + payload.size]
         else:
             data = as_buffer(payload)
-        weights[name] = np.frombuffer(data, dtype).reshape(tensor.dims)
+        weights[name] = np.frombuffer(data, dtype if native else np.uint16).reshape(tensor.dims)
+        if not native:
+            wrap = ort.OrtValue.ortvalue_from_numpy_with_onnx_type
+            weights[name] = wrap(weights[name], tensor.data_type)
         if name not in listed:
             main.input.append(helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
         return True

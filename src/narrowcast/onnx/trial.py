@@ -16,12 +16,12 @@ from narrowcast.onnx.applying import apply
 from narrowcast.onnx.describing import describe
 from narrowcast.onnx.description import BOUNDARY, Description
 from narrowcast.onnx.editor import Editor
-from narrowcast.onnx.model import CODES, MARKER, Model, cast_node
+from narrowcast.onnx.model import CODES, INLINE_BYTES, MARKER, Model, cast_node
 from narrowcast.onnx.operators import RANDOM
 from narrowcast.onnx.probes import Probes
 from narrowcast.onnx.runtime import CPU, Session
 from narrowcast.options import Options
-from narrowcast.precision.graph import Node, Role, Value
+from narrowcast.precision.graph import Node, Role, Unit, Value
 from narrowcast.precision.metrics import Array
 from narrowcast.precision.plan import Plan
 from narrowcast.precision.samples import Feeds, as_type
@@ -33,6 +33,12 @@ EXACT_ROLES = (Role.MOVE, Role.LOOKUP, Role.CARRY)
 
 def for_trials(model: Model) -> Description:
     return describe(model, WIDENING)
+
+
+def _is_weight(unit: Unit) -> bool:
+    tensor = unit.value.tensor if unit.value and unit.kind == "tensor" else None
+    shared = unit.value and any(port.node is None for port in unit.value.uses)
+    return tensor is not None and tensor.nbytes >= INLINE_BYTES and not shared
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,8 @@ class Trial:
     ) -> None:
         self.description, self.follow, self.rounded = description, follow, rounded or ()
         self.editor, graph = Editor(description), description.graph
-        units = (unit for unit in graph.units if unit.fixed or rounded is None)
+        # Weights are widened by Casts as they are needed, so no float32 copy of them all exists.
+        units = (u for u in graph.units if u.fixed or rounded is None or _is_weight(u))
         self.plan = Plan(graph, {unit.root: "" for unit in units})
         if self.plan.kept.keys() < {unit.root for unit in graph.units}:
             apply(self.editor, self.plan, drop_casts=False)
