@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from narrowcast.api.arguments import Inputs, PathLike, refuse_foreign, samples
-from narrowcast.api.formats import ONNX, TENSORS, file_errors, handler_of
+from narrowcast.api.formats import ONNX, TENSORS, handler_of
 from narrowcast.api.reporting import ReportFile
 from narrowcast.api.tensor_comparison import compare_tensors
 from narrowcast.errors import UsageError
 from narrowcast.numeric.formats import format_of
 from narrowcast.options import Options
 from narrowcast.results import Comparison
+from narrowcast.storage.paths import file_errors
 from narrowcast.storage.progress import Progress, silent
 
 if TYPE_CHECKING:

@@ -12,7 +12,6 @@ from narrowcast.api.formats import (
     PNNX,
     Handler,
     default_destination,
-    file_errors,
     handler_named,
     handler_of,
 )
@@ -23,6 +22,7 @@ from narrowcast.numeric.modes import Overflow, Rounding
 from narrowcast.options import Options, parse_targets
 from narrowcast.report.document import read_plan
 from narrowcast.results import Report
+from narrowcast.storage.paths import file_errors
 from narrowcast.storage.progress import Progress, silent
 
 if TYPE_CHECKING:

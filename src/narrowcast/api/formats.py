@@ -1,18 +1,15 @@
 """The table of file formats, and which one a path holds."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Protocol, cast
 
-from narrowcast.errors import FileError, InputError, MissingFileError, NarrowcastError
+from narrowcast.errors import InputError, MissingFileError
 from narrowcast.options import Options
 from narrowcast.results import Report
+from narrowcast.storage.paths import refuse_pointer
 from narrowcast.storage.tensor import Tensor
-
-LFS_POINTER = b"version https://git-lfs"
 
 
 class FormatModule(Protocol):
@@ -63,15 +60,13 @@ def handler_of(path: Path) -> Handler:
         return TENSORS
     if not path.is_file():
         raise InputError(f"{path}: not a regular file; save it to one first")
-    with path.open("rb") as file:
-        start = file.read(len(LFS_POINTER))
-    if start == LFS_POINTER:
-        raise InputError(f"{path}: a Git LFS pointer, not the data; run `git lfs pull`")
+    refuse_pointer(path)
     if path.suffix.lower() in PICKLES:
         raise InputError(f"{path}: a pickle, which is never loaded; save it as safetensors")
     paired = path.suffix.lower() == ".bin" and path.with_suffix(".param").exists()
     handler = handler_named(path) or (NCNN if paired else TENSORS)
-    if not start and path.suffix.lower() != ".bin":  # a model without weights has an empty .bin
+    # A model without weights has an empty .bin.
+    if not path.stat().st_size and path.suffix.lower() != ".bin":
         raise InputError(f"{path}: the file is empty")
     return handler
 
@@ -84,17 +79,3 @@ def default_destination(source: Path, handler: Handler, label: str) -> Path:
     known = (len(suffix) for suffix in handler.suffixes if source.name.lower().endswith(suffix))
     stem = len(source.name) - next(known, len(source.suffix))
     return source.with_name(f"{source.name[:stem]}.{label}{source.name[stem:]}")
-
-
-@contextmanager
-def file_errors(subject: object) -> Iterator[None]:
-    """Turn the operating system's errors into ours."""
-    try:
-        yield
-    except NarrowcastError:
-        raise
-    except OSError as error:
-        kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
-        failure = kind(f"{error.filename or subject}: {error.strerror or error}")
-        failure.errno = error.errno
-        raise failure from error

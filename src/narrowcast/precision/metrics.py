@@ -53,19 +53,20 @@ def _numeric(name: str, got: Array, expected: Array) -> Difference:
             return Difference(name, math.inf, problem="new NaN or infinity")
         have -= want
         parts = (have, want, *(side - side.mean(1, keepdims=True) for side in (have, want)))
-        norms = [math.hypot(norm, _norm(part)) for norm, part in zip(norms, parts, strict=True)]
+        norms = [math.hypot(so_far, norm(part)) for so_far, part in zip(norms, parts, strict=True)]
     error = _ratio(norms[0], norms[1])
     if width == 1 or norms[3] <= 1e-6 * norms[1]:  # rows without contrast have no centered error
         return Difference(name, error)
     return Difference(name, error, _ratio(norms[2], norms[3]), agreeing / len(expected))
 
 
-def _norm(values: Array) -> float:
+def norm(values: Array) -> float:
+    """The L2 norm of float64 values, also of those whose squares leave its range."""
     flat = values.ravel()
     total = float(np.einsum("i,i", flat, flat))
-    if 1e-280 < total < math.inf or not (peak := float(np.abs(flat).max())):
+    if 1e-280 < total < math.inf or not 0 < (peak := float(np.abs(flat).max(initial=0))) < math.inf:
         return math.sqrt(total)
-    return peak * _norm(flat / peak)
+    return peak * norm(flat / peak)
 
 
 def _ratio(error: float, reference: float) -> float:
