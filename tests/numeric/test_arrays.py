@@ -62,6 +62,36 @@ def test_random_views_into_random_views():
         assert (frame == expected).all()
 
 
+@pytest.mark.parametrize("rounding", ["nearest-even", "stochastic"])
+@pytest.mark.parametrize(("source", "target"), [("f4", "f2"), ("i8", "i1"), ("f2", "f8")])
+def test_large_views_into_large_views(source, target, rounding):
+    random = np.random.default_rng(3)
+
+    def view(shape, dtype):
+        order, steps = random.permutation(len(shape)), random.choice([-2, -1, 1, 1], len(shape))
+        frame = np.zeros([2 * shape[axis] for axis in order], random.choice(["<", ">"]) + dtype)
+        whole = frame.transpose(np.argsort(order))[tuple(slice(None, None, s) for s in steps)]
+        return frame, whole[tuple(map(slice, shape))]
+
+    for shape in [(100_003,), (301, 333), (33_000, 3), (7, 130, 1, 111)] * 3:
+        (_, values), (frame, out) = view(shape, source), view(shape, target)
+        values[...] = random.uniform(2, 120, shape)
+        expected = cast(np.array(values, source, order="C"), np.dtype(target), rounding=rounding)
+        cast(values, np.dtype(target), rounding=rounding, out=out)
+        assert (out == expected).all()
+        assert np.count_nonzero(frame) == out.size
+
+
+def test_a_seed_of_none_draws_a_new_one():
+    first, second = (cast(BASE[0], "fp16", rounding="stochastic", seed=None) for _ in range(2))
+    assert (first != second).any()
+
+
+@pytest.mark.parametrize("name", ["FLOAT8E4M3FN", "fp8_e4m3fn", "F8_E4M3", "e4m3"])
+def test_names_of_a_float8(name):
+    assert cast(1, name).dtype == ml_dtypes.float8_e4m3fn
+
+
 @pytest.mark.parametrize("value", [0.56, np.float32(0.56), [0.56, 2], ((1, 2),), True, [], 3])
 def test_scalars_and_lists(value):
     np.testing.assert_array_equal(cast(value, "HALF"), np.array(value, np.float16), strict=True)
@@ -124,6 +154,7 @@ def test_overflow_names_the_count_and_the_first(order):
         ({"to": "int8"}, UsageError, "quantization"),
         ({"rounding": "nearest"}, UsageError, "nearest-even"),
         ({"overflow": "clip"}, UsageError, "saturate"),
+        ({"rounding": "stochastic", "seed": 1.5}, UsageError, "integer"),
         ({"x": [1j]}, InputError, "complex"),
         ({"x": [[1], [1, 2]]}, InputError, "as an array"),
         ({"x": b"ab"}, InputError, "from_bytes"),
@@ -150,8 +181,9 @@ def test_stochastic_rounding_depends_on_the_seed_and_not_on_threads(monkeypatch)
     assert cast(BASE, "fp16", rounding="stochastic", seed=2).tobytes() not in results
 
 
-def test_several_threads():
-    flat = BASE.ravel()
+@pytest.mark.parametrize("strided", [False, True])
+def test_several_threads(strided):
+    flat = BASE.ravel()[::-1] if strided else BASE.ravel()
     expected = flat.astype(np.float16).view(np.uint16)
 
     def agrees(size):

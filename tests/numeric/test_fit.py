@@ -30,7 +30,7 @@ def test_floats_agree_with_gfloat(source, target):
     error = np.linalg.norm(exact[fits] - result[fits]) / np.linalg.norm(exact[fits])
     assert fit.relative_error == pytest.approx(error, rel=1e-9)
     out = bytearray(values.size * target.itemsize)
-    assert convert_buffer(values, source, out, target, Mode()).overflowed == fit.overflowed
+    assert convert_buffer(values, source, out, target, Mode()) == fit.overflowed
 
 
 @pytest.mark.parametrize(

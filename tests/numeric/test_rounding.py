@@ -23,7 +23,7 @@ E4M3 = format_of("e4m3fn")
 
 def cast_on(processor, values, target, mode):
     step = partial(steps.convert, format_of(values.dtype), target, mode)
-    kernel = jit.Kernel(step, processor.register_bits // 16, (0, 0), processor)
+    kernel = jit.Kernel(step, processor.register_bits // 16, processor)
     out = np.empty(values.shape, target.dtype)
     kernel.convert(values.ctypes.data, out.ctypes.data, values.size, 0)
     return out

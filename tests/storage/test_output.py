@@ -145,3 +145,11 @@ def test_a_member_may_be_spelled_as_on_windows(tmp_path, source):
     for name in ("model/other", "x" * 5000):
         with pytest.raises(MissingFileError):
             member(tmp_path, name, source)
+
+
+@pytest.mark.parametrize("name", [".", ".."])
+def test_the_current_folder_is_never_replaced(tmp_path, monkeypatch, name):
+    (here := tmp_path / "a" / "b").mkdir(parents=True)
+    monkeypatch.chdir(here)
+    with pytest.raises(DestinationError, match="current folder"):
+        check_destinations([Path(name)], [], overwrite=True)

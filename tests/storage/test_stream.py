@@ -30,7 +30,9 @@ def assorted(seed):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("rounding", ["nearest-even", "stochastic"])
-def test_any_mix_of_pieces_is_written_in_order(tmp_path, seed, rounding):
+def test_any_mix_of_pieces_is_written_in_order(tmp_path, monkeypatch, seed, rounding):
+    if seed % 2:  # as on Windows
+        monkeypatch.setattr("narrowcast.storage.workers.POSITIONED", False)
     arrays, rng = assorted(seed), np.random.default_rng(seed)
     pieces, expected = [], []
     for tensor, array in zip(stored(tmp_path / "in", arrays), arrays, strict=True):
@@ -92,6 +94,16 @@ def test_a_source_that_shrinks_is_an_error(tmp_path):
     for use in (tensor.read, lambda: write(tmp_path / "out", [tensor])):
         with pytest.raises(InputError, match="cut short"):
             use()
+
+
+def test_work_goes_on_where_no_thread_can_start(tmp_path, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr("threading.Thread.start", refuse)
+    [tensor] = stored(tmp_path / "in", [array := weights(5 * CHUNK)])
+    write(tmp_path / "out", [tensor])
+    assert (tmp_path / "out").read_bytes() == array.tobytes()
 
 
 def test_memory_does_not_follow_the_size(tmp_path, monkeypatch):

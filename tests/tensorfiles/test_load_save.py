@@ -103,3 +103,31 @@ def test_a_failed_save_keeps_the_old_file(tmp_path):
     with pytest.raises(UsageError):
         narrowcast.save(path, np.array([None]))
     assert tree(tmp_path) == before
+
+
+@pytest.mark.parametrize("dtype", [">c8", ">U3", ">m8[s]", [("a", ">f4"), ("b", "<i2")]])
+@pytest.mark.parametrize("order", "CF")
+def test_big_endian_types_that_only_pass_through(tmp_path, dtype, order):
+    values = np.arange(1, 7).reshape(2, 3).astype(dtype, order)
+    np.save(tmp_path / "a.npy", values)
+    assert (narrowcast.load(tmp_path / "a.npy") == values).all()
+
+
+def test_save_takes_what_cast_takes(tmp_path):
+    with pytest.raises(InputError, match="mask"):
+        narrowcast.save(tmp_path / "a.npy", np.ma.array([1.0, 2.0], mask=[True, False]))
+    torch = pytest.importorskip("torch")
+    narrowcast.save(tmp_path / "a.npy", torch.ones(2, dtype=torch.bfloat16, requires_grad=True))
+    assert narrowcast.load(tmp_path / "a.npy", "float32").tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("given", [{"dtype": "float16"}, {"shape": 2}])
+def test_load_refuses_a_description_that_it_would_ignore(tmp_path, given):
+    np.save(tmp_path / "a.npy", np.float32([1, 2]))
+    with pytest.raises(UsageError, match="states its own"):
+        narrowcast.load(tmp_path / "a.npy", **given)
+
+
+def test_flushing_subnormals(tmp_path):
+    np.save(tmp_path / "a.npy", np.float32([1e-6, 2]))
+    assert narrowcast.load(tmp_path / "a.npy", "fp16", flush_subnormals=True).tolist() == [0, 2]

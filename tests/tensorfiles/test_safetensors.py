@@ -167,3 +167,13 @@ def test_narrowing_and_widening_through_random_files_loses_only_rounding(tmp_pat
         n: x.astype("f2").astype("f4") if x.dtype.kind == "f" else x for n, x in arrays.items()
     }
     assert_same(read_safetensors(tmp_path / "c.safetensors"), expected)
+
+
+@pytest.mark.parametrize("front", [0, 7e-5, 2e-4, 1e-3, 1e-2])
+@pytest.mark.parametrize("rest", [2.9e-8, 1e-6, 1e-3])
+def test_the_first_values_never_decide_otherwise_than_all(tmp_path, front, rest):
+    values = np.full(1 << 21, rest, np.float32)
+    values[: 1 << 14] = front
+    narrowcast.save(source := tmp_path / "a.safetensors", {"w": values, "b": values[:1]})
+    unfit = "w" in [tensor.name for tensor in narrowcast.inspect(source).problems]
+    assert narrowcast.convert(source).decisions[0].converted is not unfit

@@ -1,5 +1,6 @@
 """`narrowcast.image`."""
 
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ def image(
     *,
     like: PathLike | None = None,
     to: object = None,
-    size: int | Sequence[int] | None = None,
+    size: int | str | Sequence[int] | None = None,
     layout: str | None = None,
     channels: str | None = None,
     scale: float | None = None,
@@ -129,8 +130,9 @@ def _choice(given: str, choices: Iterable[str], option: str) -> str:
     raise UsageError(f"unknown {option} {given!r}; choose from {', '.join(choices)}")
 
 
-def _size(given: int | Sequence[int]) -> Size:
-    sides = [int(side) for side in several(given)]
+def _size(given: int | str | Sequence[int]) -> Size:
+    words = re.split("[xX,]", given) if isinstance(given, str) else several(given)
+    sides = [int(word) if str(word).strip().isdecimal() else 0 for word in words]
     if len(sides) not in (1, 2) or min(sides) < 1:
         raise UsageError("--size takes a height and a width above zero, or one number for both")
     return sides[0], sides[-1]

@@ -12,13 +12,13 @@ from narrowcast.numeric.buffers import convert_buffer
 from narrowcast.numeric.formats import FLOAT16, FLOAT64
 from narrowcast.numeric.modes import Mode
 from narrowcast.options import DEFAULT_TOLERANCES, Options
+from narrowcast.precision.metrics import norm
 from narrowcast.results import Comparison, Difference
 from narrowcast.storage.parts import Part, share
 from narrowcast.storage.tensor import Array, Tensor
 from narrowcast.storage.tiles import read_tile, sides_of, tiles
 from narrowcast.storage.workers import Workspace
 
-SAFE_SQUARES = (1e-280, 1e280)  # a sum in this range lost nothing to the limits of float64
 WIDEN = Mode(overflow="ieee")
 
 
@@ -126,25 +126,13 @@ def _numbers(space: Workspace, tensor: Tensor, part: Part, role: str) -> Array:
 
 def _gap(reference: Array, values: Array) -> Gap:
     with np.errstate(all="ignore"):
-        size = _norm(reference)
-        if math.isnan(size):
-            finite = np.isfinite(reference)
+        size = norm(reference)
+        if not math.isfinite(size) and not (finite := np.isfinite(reference)).all():
             if not np.array_equal(reference[~finite], values[~finite], equal_nan=True):
                 return Gap(0, 0, "NaNs or infinities differ")
             return _gap(reference[finite], values[finite])
-        error = _norm(np.subtract(values, reference, out=values))
-    return Gap(0, 0, "NaNs or infinities differ") if math.isnan(error) else Gap(error, size)
-
-
-def _norm(values: Array) -> float:
-    """NaN if any value is not finite. BLAS is avoided, as it would start threads of its own."""
-    squares = np.einsum("i,i", values, values)
-    if SAFE_SQUARES[0] < squares < SAFE_SQUARES[1]:
-        return math.sqrt(squares)
-    if not values.any():
-        return 0.0
-    peak = np.abs(values).max()
-    return float(peak * np.sqrt(np.square(values / peak).sum()))
+        error = norm(np.subtract(values, reference, out=values))
+    return Gap(error, size) if math.isfinite(error) else Gap(0, 0, "NaNs or infinities differ")
 
 
 def _difference(name: str, gaps: list[Gap]) -> Difference:

@@ -18,10 +18,6 @@ def numbers(text: str) -> list[float]:
     return [number(part) for part in text.split(",")]
 
 
-def sides(text: str) -> list[int]:
-    return [int(side) for side in text.lower().replace(",", "x").split("x")]
-
-
 @click.command("image")
 @click.argument("pictures", metavar="PICTURE...", nargs=-1, required=True)
 @click.option(
@@ -29,7 +25,7 @@ def sides(text: str) -> list[int]:
 )
 @click.option("--like", metavar="MODEL", help="Take size, layout and type from an ONNX model.")
 @click.option("--to", metavar="TYPE", help="The tensor's type.  [default: float16]")
-@click.option("--size", type=sides, metavar="HxW", help="Height and width, or one number.")
+@click.option("--size", metavar="HxW", help="Height and width, or one number.")
 @click.option("--layout", metavar="NCHW|NHWC|CHW|HWC", help="[default: NCHW]")
 @click.option("--channels", metavar="RGB|BGR|GREY|RGBA", help="[default: RGB]")
 @click.option("--scale", type=number, metavar="X", help="[default: 1/255; 1 for integer types]")

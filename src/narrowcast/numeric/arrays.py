@@ -1,20 +1,17 @@
 """`cast`: arrays from one number format to another."""
 
-import operator
+import os
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from narrowcast.errors import InputError, RangeError, UsageError
-from narrowcast.numeric.blocks import address, convert_array
+from narrowcast.numeric.blocks import Conversion
 from narrowcast.numeric.formats import Format, format_of
 from narrowcast.numeric.kernels import converter, stream_key
 from narrowcast.numeric.modes import Mode, Overflow, Rounding
-from narrowcast.numeric.operands import Array, as_array, format_of_values, patterns
-
-if TYPE_CHECKING:
-    from narrowcast.numeric.jit import Kernel
+from narrowcast.numeric.operands import Array, address, as_array, format_of_values, patterns
 
 
 def cast(
@@ -24,7 +21,7 @@ def cast(
     rounding: Rounding = "nearest-even",
     overflow: Overflow = "raise",
     flush_subnormals: bool = False,
-    seed: int = 0,
+    seed: int | None = 0,
     out: Array | None = None,
 ) -> Array:
     """Convert values to the type `to`, each with one rounding, into a new array or `out`.
@@ -38,31 +35,30 @@ def cast(
 
     Zeros, infinities and NaNs keep their kind and sign as far as the type has them. An infinity
     overflows a type that has none. `flush_subnormals` turns subnormal results into zeros.
-    Stochastic rounding depends only on `seed` and each value's index in C order.
+    Stochastic rounding depends only on `seed` and each value's index in C order. A `seed` of
+    None draws a new one.
 
     `out` may be strided, and may overlap `x`. After an error `x` is intact, and what else `out`
     holds is unspecified.
     """
     values = x if type(x) is np.ndarray else as_array(x)
-    target, kernel = _prepare(values.dtype, to, rounding, overflow, flush_subnormals)
-    stochastic = rounding == "stochastic"
-    key = stream_key(operator.index(seed)) if stochastic else 0
+    conversion = _prepare(values.dtype, to, rounding, overflow, flush_subnormals)
+    key = _key(seed) if rounding == "stochastic" else 0
+    plain, dtype = values.flags.c_contiguous and values.dtype.isnative, conversion.target.dtype
     if out is not None:
-        _check_out(out, values, target)
-    fresh = out is None or np.may_share_memory(values, out)
-    result = np.empty_like(values, target.dtype) if out is None or fresh else out
+        _check_out(out, values, conversion.target)
+    if out is None or np.may_share_memory(values, out):
+        result = np.empty(values.shape, dtype) if plain else np.empty_like(values, dtype)
+    else:
+        result, plain = out, plain and out.flags.c_contiguous and out.dtype.isnative
 
-    if stochastic or values.flags.c_contiguous:
-        overflowed = convert_array(kernel, values, result, key)
-    else:  # the order of the visit is free, so follow the memory
-        axes = sorted(range(values.ndim), key=lambda axis: -abs(values.strides[axis]))
-        overflowed = convert_array(kernel, values.transpose(axes), result.transpose(axes), key)
-    if overflowed and overflow == "raise":
-        raise _range_error(kernel, values, target, key, overflowed)
+    run = conversion.flat if plain else conversion.strided
+    if (overflowed := run(values, result, key)) and overflow == "raise":
+        raise _range_error(conversion, values, key, overflowed)
 
     if out is None:
         return result
-    if fresh:
+    if result is not out:
         patterns(out)[...] = patterns(result)
     return out
 
@@ -70,9 +66,13 @@ def cast(
 @lru_cache(maxsize=1024)
 def _prepare(
     dtype: np.dtype[Any], to: object, rounding: Rounding, overflow: Overflow, flush: bool
-) -> tuple[Format, "Kernel"]:
-    target = format_of(to)
-    return target, converter(format_of_values(dtype), target, Mode(rounding, overflow, flush))
+) -> Conversion:
+    target, source, mode = format_of(to), format_of_values(dtype), Mode(rounding, overflow, flush)
+    return Conversion(source, target, mode, converter(source, target, mode))
+
+
+def _key(seed: int | None) -> int:
+    return stream_key(int.from_bytes(os.urandom(8)) if seed is None else Mode(seed=seed).seed)
 
 
 def _check_out(out: object, values: Array, target: Format) -> None:
@@ -84,10 +84,9 @@ def _check_out(out: object, values: Array, target: Format) -> None:
         raise InputError(f"`out` has shape {out.shape}, and the values have shape {values.shape}")
 
 
-def _range_error(
-    kernel: "Kernel", values: Array, target: Format, key: int, count: int
-) -> RangeError:
+def _range_error(conversion: Conversion, values: Array, key: int, count: int) -> RangeError:
     """Kernels only count, so the first value that does not fit is found by halving."""
+    kernel, target = conversion.kernel, conversion.target
     flat = np.ascontiguousarray(values, values.dtype.newbyteorder("=")).reshape(-1)
     scratch = np.empty(flat.size // 2, target.dtype)
     first, size = 0, flat.size

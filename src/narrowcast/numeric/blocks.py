@@ -1,68 +1,68 @@
-"""Runs a kernel over arrays of any layout, a block at a time and on all cores."""
+"""Runs a conversion over arrays of any layout: small ones at once, large ones on all cores."""
 
-import ctypes
-import math
-from typing import TYPE_CHECKING, Any
+import struct
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from narrowcast.numeric.operands import Array, patterns
+from narrowcast.numeric.formats import Format
+from narrowcast.numeric.kernels import converter
+from narrowcast.numeric.modes import Mode
+from narrowcast.numeric.operands import Access, Array, address, patterns
 from narrowcast.numeric.threads import SMALLEST_BLOCK, crew
 
 if TYPE_CHECKING:
     from narrowcast.numeric.jit import Kernel
 
-STAGED_BLOCK = 1 << 17  # values
-
-# NumPy's C ABI puts the data pointer straight after the object's header.
-DATA_OFFSET = object.__basicsize__
-_pointer_at = ctypes.c_size_t.from_address
+SMALL = 2 * SMALLEST_BLOCK  # bytes read and written
+SHORT_ROW = 8  # values; too few for a kernel call
+_pack_flat_job = struct.Struct("8Q").pack
 
 
-def address(array: Array) -> int:
-    """`array.ctypes.data`, which takes longer than converting a thousand values."""
-    return _pointer_at(id(array) + DATA_OFFSET).value
+@dataclass(frozen=True, slots=True)
+class Conversion:
+    """Each method fills `out`, which does not overlap `values`, and counts the overflows."""
 
+    source: Format
+    target: Format
+    mode: Mode
+    kernel: "Kernel"  # for contiguous values in this machine's byte order
 
-def convert_array(kernel: "Kernel", values: Array, out: Array, key: int) -> int:
-    """Fill `out`, which has the shape of `values` and does not overlap it. Count the overflows."""
-    if not (_is_plain(values) and _is_plain(out)):
-        return _convert_staged(kernel, np.atleast_1d(values), np.atleast_1d(out), key)
-    if values.nbytes + out.nbytes < 2 * SMALLEST_BLOCK:
-        return kernel.convert(address(values), address(out), values.size, key)
-    return crew().convert(kernel, address(values), address(out), values.size, key)
+    def flat(self, values: Array, out: Array, key: int) -> int:
+        """For arrays that suit `kernel`."""
+        count, size = values.size, values.nbytes + out.nbytes
+        if size < SMALL:
+            return self.kernel.convert(address(values), address(out), count, key)
+        job = _pack_flat_job(
+            self.kernel.address, address(values), address(out), key, count,
+            count, values.itemsize, out.itemsize,
+        )  # fmt: skip
+        return crew().convert(job, count, size)
 
+    def strided(self, values: Array, out: Array, key: int) -> int:
+        """For any arrays of one shape."""
+        size = values.nbytes + out.nbytes
+        if size < SMALL:  # copies cost less than compiling another kernel
+            plain = np.ascontiguousarray(patterns(values), f"u{values.itemsize}")
+            result = np.empty(out.shape, f"u{out.itemsize}")
+            overflowed = self.flat(plain, result, key)
+            patterns(out)[...] = result
+            return overflowed
+        values, out = self._in_rows(patterns(values), patterns(out))
+        access = (
+            Access(side.strides[-1] != side.itemsize, not side.dtype.isnative, side.ndim == 1)
+            for side in (values, out)
+        )
+        kernel = converter(self.source, self.target, self.mode, tuple(access))
+        head = [kernel.address, address(values), address(out), key, values.size]
+        axes = np.array([values.shape, values.strides, out.strides], np.int64).T[::-1]
+        return crew().convert(struct.pack("5Q", *head) + axes.tobytes(), values.size, size)
 
-def _convert_staged(kernel: "Kernel", values: Array, out: Array, key: int) -> int:
-    """Pass strided or byte-swapped data through blocks that stay in the cache."""
-    values, out = patterns(values), patterns(out)
-
-    def work(block: tuple[tuple[Any, ...], int]) -> int:
-        index, start = block
-        source, place = np.ascontiguousarray(values[index], f"u{values.itemsize}"), out[index]
-        result = place if _is_plain(place) else np.empty(place.shape, f"u{place.itemsize}")
-        overflowed = kernel.convert(address(source), address(result), source.size, key + start)
-        if result is not place:
-            place[...] = result
-        return overflowed
-
-    blocks = _blocks(values.shape, STAGED_BLOCK)
-    return crew().summed(work, blocks) if len(blocks) > 2 else sum(map(work, blocks))
-
-
-def _is_plain(array: Array) -> bool:
-    return array.flags.c_contiguous and array.dtype.isnative
-
-
-def _blocks(shape: tuple[int, ...], limit: int) -> list[tuple[tuple[Any, ...], int]]:
-    """Indices of runs of at most `limit` values in C order, each with its first value's place."""
-    if 0 in shape:
-        return []
-    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= limit)
-    row, length = math.prod(shape[axis + 1 :]), shape[axis]
-    rows = limit // row
-    return [
-        ((*outer, slice(first, first + rows)), (number * length + first) * row)
-        for number, outer in enumerate(np.ndindex(shape[:axis]))
-        for first in range(0, length, rows)
-    ]
+    def _in_rows(self, values: Array, out: Array) -> tuple[Array, Array]:
+        """Views with long rows, which follow the memory unless the rounding needs C order."""
+        in_order = self.mode.rounding == "stochastic"
+        values, out = np.nditer([values, out], order="C" if in_order else "K").itviews
+        if values.ndim > 1 and values.shape[-1] < min(SHORT_ROW, values.shape[-2]) and not in_order:
+            return values.swapaxes(-1, -2), out.swapaxes(-1, -2)
+        return values, out

@@ -4,105 +4,82 @@ Handing work over in Python takes as long as converting a million values, so thi
 """
 
 import ctypes
-import struct
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from ctypes import c_char_p, c_uint64
 
 from llvmlite import ir
 
 from narrowcast.numeric.cpu import host
-from narrowcast.numeric.jit import Kernel, load
-from narrowcast.numeric.loop import POINTER, SIGNATURE, WORD
+from narrowcast.numeric.jit import load
+from narrowcast.numeric.loop import WORD
+from narrowcast.numeric.routine import Routine
+from narrowcast.numeric.walk import HEAD, Walk
 
-# 64-bit words. The leader writes the job; a thread may read it only while it holds a block.
-JOB = ("kernel", "source", "destination", "count", "key", "block", "source_size", "target_size")
-FIELDS = (*JOB, "blocks", "unclaimed", "unfinished", "overflowed")
-POSTING = struct.Struct(f"{len(JOB) + 1}Q")
+# The board's words. The leader writes the first three; others read them only with a block in hand.
+FIELDS = ("job", "block", "blocks", "unclaimed", "unfinished", "overflowed")
 
 IDLE_YIELDS = 500  # how long a helper looks for the next job: a fraction of a millisecond
 BUSY_WAITS = 1 << 20  # how long the leader waits for a helper before it gives way to it
 
 
 class Board:
-    """One thread at a time may `lead`, and any number may `assist`."""
+    """One thread at a time may `lead`, and any number may `assist` or `walk`."""
 
     def __init__(self) -> None:
-        self._words = (ctypes.c_uint64 * len(FIELDS))()
+        self._words = (c_uint64 * len(FIELDS))()
         module = ir.Module()
         module.triple = host().triple
-        for name, emit in (("lead", _Code.lead), ("assist", _Code.assist)):
-            emit(_Code(module, name, ctypes.addressof(self._words)))
+        words = ctypes.addressof(self._words)
+        Walk(module, "walk", 3).define()
+        _Sharing(module, "lead", 2, words).define()
+        _Sharing(module, "assist", 0, words).define()
         self._engine = load(module, host())
-        prototype = ctypes.CFUNCTYPE(ctypes.c_uint64)
-        self._lead: Callable[[], int] = prototype(self._engine.get_function_address("lead"))
-        self.assist: Callable[[], int] = prototype(self._engine.get_function_address("assist"))
+        self.walk = self._function("walk", c_char_p, c_uint64, c_uint64)
+        self.lead = self._function("lead", c_char_p, c_uint64)
+        self.assist = self._function("assist")
 
-    def lead(
-        self, kernel: Kernel, source: int, destination: int, count: int, key: int, blocks: int
-    ) -> int:
-        """Convert with whoever assists, and return the number of overflows when all is done."""
-        block = (count // blocks // 64 + 1) * 64  # whole vectors and cache lines
-        job = (kernel.address, source, destination, count, key, block, *kernel.itemsizes)
-        POSTING.pack_into(self._words, 0, *job, -(-count // block))
-        return self._lead()
+    def _function(self, name: str, *arguments: type[c_char_p | c_uint64]) -> Callable[..., int]:
+        return ctypes.CFUNCTYPE(c_uint64, *arguments)(self._engine.get_function_address(name))
 
 
-class _Code:
-    """Emits one of the board's two functions."""
+class _Sharing(Routine):
+    def __init__(self, module: ir.Module, name: str, arguments: int, words: int) -> None:
+        super().__init__(module, name, arguments)
+        self.rounds, self.board = self.variable(WORD(0)), self.places(WORD(words), FIELDS)
 
-    def __init__(self, module: ir.Module, name: str, words: int) -> None:
-        function = ir.Function(module, ir.FunctionType(WORD, []), name)
-        function.attributes.add("nounwind")
-        self.emit = ir.IRBuilder(function.append_basic_block())
-        self.rounds, self.totals = self.emit.alloca(WORD), self.emit.alloca(WORD)
-        self.emit.store(WORD(0), self.rounds)
-        self.places = {
-            field: self.emit.inttoptr(WORD(words + 8 * position), WORD.as_pointer())
-            for position, field in enumerate(FIELDS)
-        }
-
-    def lead(self) -> None:
-        blocks = self.read("blocks")
-        for field, value in (
-            ("overflowed", WORD(0)),
-            ("unfinished", blocks),
-            ("unclaimed", blocks),
-        ):
-            self.emit.store_atomic(value, self.places[field], "release", 8)
+    def lead(self, job: ir.Value, blocks: ir.Value) -> ir.Value:
+        """Convert with whoever assists, and give the number of overflows when all is done."""
+        emit = self.emit
+        share = emit.udiv(self.record(job, HEAD)["count"], blocks)
+        block = emit.add(emit.or_(share, WORD(63)), WORD(1))  # whole vectors and cache lines
+        posting = {"job": job, "block": block, "blocks": blocks, "overflowed": WORD(0)}
+        for field, value in (*posting.items(), ("unfinished", blocks), ("unclaimed", blocks)):
+            emit.store_atomic(value, self.board[field], "release", 8)
         with self.repeat(lambda: self.exceeds(self.read("unfinished"), 0)):
             self.work_if_any()
-            with self.emit.if_then(self.exceeds(self.next_round(), BUSY_WAITS)):
+            with emit.if_then(self.exceeds(self.next_round(), BUSY_WAITS)):
                 self.give_way()
-        self.emit.ret(self.read("overflowed"))
+        return self.read("overflowed")
 
-    def assist(self) -> None:
+    def assist(self) -> ir.Value:
         with self.repeat(lambda: self.emit.not_(self.exceeds(self.next_round(), IDLE_YIELDS))):
             self.work_if_any()
             with self.emit.if_then(self.emit.not_(self.exceeds(self.read("unclaimed"), 0))):
                 self.give_way()
-        self.emit.ret(WORD(0))
+        return WORD(0)
 
     def work_if_any(self) -> None:
-        with self.emit.if_then(self.exceeds(self.read("unclaimed"), 0)):
+        emit = self.emit
+        with emit.if_then(self.exceeds(self.read("unclaimed"), 0)):
             ticket = self.add("unclaimed", WORD(-1))
-            with self.emit.if_then(self.exceeds(ticket, 0)):
-                self.convert(self.emit.sub(self.read("blocks"), ticket))
+            with emit.if_then(self.exceeds(ticket, 0)):
+                block = self.read("block")
+                first = emit.mul(emit.sub(self.read("blocks"), ticket), block)
+                walk = emit.module.get_global("walk")
+                self.add("overflowed", emit.call(walk, [self.read("job"), first, block]))
                 self.add("unfinished", WORD(-1))
-                self.emit.store(WORD(0), self.rounds)
-
-    def convert(self, number: ir.Value) -> None:
-        emit, job = self.emit, {field: self.read(field) for field in JOB}
-        start = emit.mul(number, job["block"])
-        left = emit.sub(job["count"], start)
-        count = emit.select(emit.icmp_unsigned("<", left, job["block"]), left, job["block"])
-        source, destination = (
-            emit.inttoptr(emit.add(job[base], emit.mul(start, job[size])), POINTER)
-            for base, size in (("source", "source_size"), ("destination", "target_size"))
-        )
-        kernel = emit.inttoptr(job["kernel"], SIGNATURE.as_pointer())
-        emit.call(kernel, [source, destination, count, emit.add(job["key"], start), self.totals])
-        self.add("overflowed", emit.load(self.totals))
+                emit.store(WORD(0), self.rounds)
 
     def give_way(self) -> None:
         """Let another thread have this core, so that waiting never holds up real work."""
@@ -115,26 +92,13 @@ class _Code:
         self.emit.call(self.emit.inttoptr(address, signature.as_pointer()), [])
 
     def read(self, field: str) -> ir.Value:
-        return self.emit.load_atomic(self.places[field], "acquire", 8)
+        return self.emit.load_atomic(self.board[field], "acquire", 8)
 
     def add(self, field: str, amount: ir.Value) -> ir.Value:
         """Add atomically, and return the value before."""
-        return self.emit.atomic_rmw("add", self.places[field], amount, "acq_rel")
-
-    def exceeds(self, value: ir.Value, limit: int) -> ir.Value:
-        return self.emit.icmp_signed(">", value, WORD(limit))
+        return self.emit.atomic_rmw("add", self.board[field], amount, "acq_rel")
 
     def next_round(self) -> ir.Value:
         """Count the rounds since this thread last had work."""
-        rounds = self.emit.add(self.emit.load(self.rounds), WORD(1))
-        self.emit.store(rounds, self.rounds)
-        return rounds
-
-    @contextmanager
-    def repeat(self, condition: Callable[[], ir.Value]) -> Iterator[None]:
-        test = self.emit.append_basic_block()
-        self.emit.branch(test)
-        self.emit.position_at_end(test)
-        with self.emit.if_then(condition()):
-            yield
-            self.emit.branch(test)
+        self.increase(self.rounds, WORD(1))
+        return self.emit.load(self.rounds)

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from narrowcast.numeric.blocks import address
 from narrowcast.numeric.buffers import Buffer
 from narrowcast.numeric.formats import FLOAT64, Format
 from narrowcast.numeric.kernels import tallier
 from narrowcast.numeric.loop import TALLIES
+from narrowcast.numeric.operands import address
 from narrowcast.numeric.steps import EXPONENT_FIELDS
 
 

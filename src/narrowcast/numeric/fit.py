@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from narrowcast.numeric.blocks import address
 from narrowcast.numeric.buffers import Buffer
 from narrowcast.numeric.formats import Format
 from narrowcast.numeric.kernels import measurer
+from narrowcast.numeric.operands import address
 
 
 @dataclass(slots=True)
@@ -65,7 +65,7 @@ def measure_segments(
     """Measure runs of values that lie back to back. For many small ones, this costs far less."""
     values = np.frombuffer(data, np.uint8)
     assert sum(counts) * source.itemsize <= values.size
-    totals = measurer(source, target).measure(address(values), counts)
+    totals = measurer(source, target).measure(address(values), source.itemsize, counts)
     fits = [Fit(count, *fields) for count, fields in zip(counts, totals, strict=True)]
     for fit in fits:  # where a kernel saw no value, its starting values remain
         fit.smallest = fit.smallest or math.inf

@@ -9,6 +9,9 @@ import numpy as np
 
 from narrowcast.errors import UsageError
 
+# ieee: infinities and NaNs. fn: no infinity, all ones is NaN. fnuz: negative zero is the NaN.
+Specials = Literal["ieee", "fn", "fnuz"]
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Format:
@@ -19,8 +22,7 @@ class Format:
     bits: int
     mantissa_bits: int = 0  # stored ones, without the leading 1
     bias: int = 0
-    # ieee: infinities and NaNs. fn: no infinity, all ones is NaN. fnuz: negative zero is the NaN.
-    specials: Literal["ieee", "fn", "fnuz"] = "ieee"
+    specials: Specials = "ieee"
     aliases: tuple[str, ...] = ()  # the first one goes into default file names
 
     def __repr__(self) -> str:
@@ -76,6 +78,11 @@ class Format:
         return 2.0 ** -(self.mantissa_bits + 1)
 
 
+def _float8(name: str, mantissa_bits: int, bias: int, specials: Specials, *more: str) -> Format:
+    aliases = (*(prefix + name for prefix in ("", "float8", "fp8_", "f8_")), *more)
+    return Format(f"float8_{name}", "float", 8, mantissa_bits, bias, specials, aliases)
+
+
 FLOAT64 = Format("float64", "float", 64, 52, 1023, aliases=("fp64", "f64", "double"))
 FLOAT32 = Format("float32", "float", 32, 23, 127, aliases=("fp32", "f32", "single", "float"))
 FLOAT16 = Format("float16", "float", 16, 10, 15, aliases=("fp16", "f16", "half"))
@@ -88,10 +95,10 @@ FORMATS = (
     FLOAT32,
     FLOAT16,
     BFLOAT16,
-    Format("float8_e4m3fn", "float", 8, 3, 7, "fn", ("e4m3fn", "e4m3", "fp8_e4m3", "f8_e4m3")),
-    Format("float8_e4m3fnuz", "float", 8, 3, 8, "fnuz", ("e4m3fnuz",)),
-    Format("float8_e5m2", "float", 8, 2, 15, "ieee", ("e5m2", "fp8_e5m2", "f8_e5m2")),
-    Format("float8_e5m2fnuz", "float", 8, 2, 16, "fnuz", ("e5m2fnuz",)),
+    _float8("e4m3fn", 3, 7, "fn", "e4m3", "fp8_e4m3", "f8_e4m3"),
+    _float8("e4m3fnuz", 3, 8, "fnuz"),
+    _float8("e5m2", 2, 15, "ieee"),
+    _float8("e5m2fnuz", 2, 16, "fnuz"),
     INT64,
     INT32,
     Format("int16", "int", 16, aliases=("int16", "i16")),

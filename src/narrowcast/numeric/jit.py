@@ -10,8 +10,9 @@ from llvmlite import ir
 
 from narrowcast.numeric.cpu import Cpu
 from narrowcast.numeric.loop import ENTRY, Step, build
+from narrowcast.numeric.operands import PLAIN, Access
 
-PROTOTYPE = (None, c_void_p, c_void_p, c_uint64, c_uint64, c_void_p)
+PROTOTYPE = (None, c_void_p, c_void_p, c_uint64, c_uint64, c_void_p, c_void_p)
 SHORT_RUN = 4096  # values; to win back the GIL from another thread would take longer than these
 OneTotal = c_uint64 * 1
 
@@ -19,11 +20,12 @@ OneTotal = c_uint64 * 1
 class Kernel:
     """A step, compiled to run over a buffer."""
 
-    def __init__(self, step: Step, width: int, itemsizes: tuple[int, int], cpu: Cpu) -> None:
-        module, self._layout = build(step, width, cpu)
+    def __init__(
+        self, step: Step, width: int, cpu: Cpu, access: tuple[Access, ...] = PLAIN
+    ) -> None:
+        module, self._layout = build(step, width, cpu, access)
         self._engine = load(module, cpu)  # owns the code
         self.address: int = self._engine.get_function_address(ENTRY)
-        self.itemsizes = itemsizes  # of the source and the target
         self._holding_gil = ctypes.PYFUNCTYPE(*PROTOTYPE)(self.address)
         self._releasing_gil = ctypes.CFUNCTYPE(*PROTOTYPE)(self.address)
 
@@ -31,18 +33,20 @@ class Kernel:
         """Convert `count` values between these addresses, and return the number of overflows."""
         totals = OneTotal()
         function = self._holding_gil if count < SHORT_RUN else self._releasing_gil
-        function(source, destination, count, key, totals)
+        function(source, destination, count, key, totals, None)
         overflowed: int = totals[0]
         return overflowed
 
-    def measure(self, source: int, counts: Iterable[int]) -> Iterator[tuple[Any, ...]]:
+    def measure(
+        self, source: int, itemsize: int, counts: Iterable[int]
+    ) -> Iterator[tuple[Any, ...]]:
         """The totals of each of some runs of values that lie back to back."""
         totals = ctypes.create_string_buffer(self._layout.size)
         for count in counts:
             function = self._holding_gil if count < SHORT_RUN else self._releasing_gil
-            function(source, 0, count, 0, totals)
+            function(source, 0, count, 0, totals, None)
             yield self._layout.unpack(totals)
-            source += count * self.itemsizes[0]
+            source += count * itemsize
 
 
 def lower(source: ir.Module, cpu: Cpu) -> llvm.ModuleRef:

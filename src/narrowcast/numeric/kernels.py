@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING
 from narrowcast.errors import UsageError
 from narrowcast.numeric.formats import Format
 from narrowcast.numeric.modes import Mode, Overflow, Rounding
+from narrowcast.numeric.operands import PLAIN, Access
 
 if TYPE_CHECKING:
     from narrowcast.numeric.jit import Kernel
+
+FEW_LANES = 8  # for rows, which may be short, and for lanes that each need an address
 
 # Threads that want the same kernel wait for one build, and a fork never splits a build.
 building = threading.Lock()
@@ -22,10 +25,14 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def converter(source: Format, target: Format, mode: Mode) -> "Kernel":
+def converter(
+    source: Format, target: Format, mode: Mode, access: tuple[Access, ...] = PLAIN
+) -> "Kernel":
     _refuse_quantization(source, target)
     with building:
-        return _converter(source, target, mode.rounding, mode.overflow, mode.flush_subnormals)
+        return _converter(
+            source, target, mode.rounding, mode.overflow, mode.flush_subnormals, access
+        )
 
 
 def measurer(source: Format, target: Format) -> "Kernel":
@@ -41,18 +48,25 @@ def tallier(source: Format) -> "Kernel":
 
 def stream_key(seed: int) -> int:
     """Where a seed starts in the random stream. Nearby seeds start far apart."""
-    return seed * 0xD1342543DE82EF95 % 2**64
+    return int(seed) * 0xD1342543DE82EF95 % 2**64
 
 
 @cache
 def _converter(
-    source: Format, target: Format, rounding: Rounding, overflow: Overflow, flush: bool
+    source: Format,
+    target: Format,
+    rounding: Rounding,
+    overflow: Overflow,
+    flush: bool,
+    access: tuple[Access, ...],
 ) -> "Kernel":
     from narrowcast.numeric import cpu, jit, steps
 
     step = partial(steps.convert, source, target, Mode(rounding, overflow, flush))
     host = cpu.host()
-    return jit.Kernel(step, host.register_bits // 16, (source.itemsize, target.itemsize), host)
+    wide = all(side.whole and not side.strided for side in access)
+    lanes = host.register_bits // 16 if wide else FEW_LANES
+    return jit.Kernel(step, lanes, host, access)
 
 
 @cache
@@ -60,14 +74,14 @@ def _measurer(source: Format, target: Format) -> "Kernel":
     from narrowcast.numeric import cpu, jit, steps
 
     step, host = partial(steps.measure, source, target), cpu.host()
-    return jit.Kernel(step, host.register_bits // max(source.bits, 32), (source.itemsize, 0), host)
+    return jit.Kernel(step, host.register_bits // max(source.bits, 32), host)
 
 
 @cache
 def _tallier(source: Format) -> "Kernel":
     from narrowcast.numeric import cpu, jit, steps
 
-    return jit.Kernel(partial(steps.tally_exponents, source), 8, (source.itemsize, 0), cpu.host())
+    return jit.Kernel(partial(steps.tally_exponents, source), 8, cpu.host())
 
 
 def _refuse_quantization(source: Format, target: Format) -> None:

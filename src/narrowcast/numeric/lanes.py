@@ -127,10 +127,10 @@ class Lanes:
 
     def leading_zeros(self) -> "Lanes":
         zero_is_poison = ir.Constant(ir.IntType(1), False)
-        signature = ir.FunctionType(self.value.type, [self.value.type, zero_is_poison.type])
-        name = f"llvm.ctlz.v{self.width}i{self.bits}"
-        function = self.builder.module.declare_intrinsic(name, fnty=signature)
-        return self._holding(self.builder.call(function, [self.value, zero_is_poison]))
+        return self._intrinsic("ctlz", zero_is_poison)
+
+    def byteswapped(self) -> "Lanes":
+        return self._intrinsic("bswap")
 
     def shuffled(self, positions: list[int]) -> "Lanes":
         order = ir.Constant(ir.VectorType(INDEX, len(positions)), positions)
@@ -146,6 +146,13 @@ class Lanes:
 
     def _holding(self, value: ir.Value) -> "Lanes":
         return Lanes(self.builder, value, self.dtype)
+
+    def _intrinsic(self, name: str, *flags: ir.Value) -> "Lanes":
+        operands = [self.value, *flags]
+        signature = ir.FunctionType(self.value.type, [operand.type for operand in operands])
+        name = f"llvm.{name}.v{self.width}i{self.bits}"
+        function = self.builder.module.declare_intrinsic(name, fnty=signature)
+        return self._holding(self.builder.call(function, operands))
 
     def _retyped(self, instruction: str, dtype: np.dtype[Any]) -> "Lanes":
         emit, vector = getattr(self.builder, instruction), vector_type(dtype, self.width)

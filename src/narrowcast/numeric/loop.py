@@ -1,7 +1,8 @@
 """The loop that every kernel shares: whole vectors first, then the rest one value at a time."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,12 @@ from llvmlite import ir
 
 from narrowcast.numeric.cpu import Cpu
 from narrowcast.numeric.lanes import INDEX, Lanes, vector_type
+from narrowcast.numeric.operands import PLAIN, Access
 
 Combine = Callable[[Lanes, Lanes], Lanes]
 Step = Callable[["Loop"], None]  # emits what a kernel does with one vector
 
-WORD = ir.IntType(64)
+BYTE, WORD = ir.IntType(8), ir.IntType(64)
 POINTER = ir.PointerType()
 # What a step can total, in the order of a `Fit`. A kernel writes as far as the last that it uses.
 TOTALS = (
@@ -26,29 +28,46 @@ ENTRY = "kernel"
 TALLIES = 4  # neighbours often share a slot, and would wait for each other on one counter
 CACHE_LINE = 64
 PREFETCH_DISTANCE = 4096  # bytes; hardware alone looks too near for a loop with this much to do
-# source, destination, count, key of the random stream, totals
-SIGNATURE = ir.FunctionType(ir.VoidType(), [POINTER, POINTER, WORD, WORD, POINTER])
+# source, destination, count, key of the random stream, totals, and the two strides if it has any
+SIGNATURE = ir.FunctionType(ir.VoidType(), [POINTER, POINTER, WORD, WORD, POINTER, POINTER])
+SOURCE, DESTINATION = 0, 1
 
 
 class Loop:
     """What a step can do in one round of the loop."""
 
-    def __init__(self, builder: ir.IRBuilder, index: ir.Value, width: int, cpu: Cpu) -> None:
-        self.cpu = cpu
-        self._builder, self._index, self._width = builder, index, width
-        self._source, self._destination, _, self._key, _ = builder.function.args
+    def __init__(
+        self, cpu: Cpu, access: tuple[Access, ...], emit: ir.IRBuilder, index: ir.Value, width: int
+    ) -> None:
+        self.cpu, self._access = cpu, access
+        self._builder, self._index, self._width = emit, index, width
+        *self._bases, _, self._key, _, self._strides = emit.function.args
         self._totals: dict[str, tuple[ir.Value, np.dtype[Any], Combine]] = {}
 
     def load(self, dtype: npt.DTypeLike) -> Lanes:
-        vector = vector_type(np.dtype(dtype), self._width)
-        place = self._place(self._source, vector)
-        for line in range(np.dtype(dtype).itemsize * self._width // CACHE_LINE):
-            self._prefetch(place, PREFETCH_DISTANCE + line * CACHE_LINE)
-        value = self._builder.load(place, align=1, typ=vector)
-        return Lanes(self._builder, value, np.dtype(dtype))
+        emit, vector = self._builder, vector_type(np.dtype(dtype), self._width)
+        if self._access[SOURCE].strided:
+            value = vector(ir.Undefined)
+            for lane, place in self._lane_places(SOURCE):
+                element = emit.load(place, align=1, typ=vector.element)
+                value = emit.insert_element(value, element, lane)
+        else:
+            place = self._place(SOURCE, vector)
+            lines = np.dtype(dtype).itemsize * self._width // CACHE_LINE
+            for line in range(lines if self._access[SOURCE].whole else 0):
+                self._prefetch(place, PREFETCH_DISTANCE + line * CACHE_LINE)
+            value = emit.load(place, align=1, typ=vector)
+        lanes = Lanes(emit, value, np.dtype(dtype))
+        return lanes.byteswapped() if self._access[SOURCE].swapped else lanes
 
     def store(self, lanes: Lanes) -> None:
-        self._builder.store(lanes.value, self._place(self._destination, lanes.value.type), align=1)
+        emit, access = self._builder, self._access[DESTINATION]
+        value = (lanes.byteswapped() if access.swapped else lanes).value
+        if access.strided:
+            for lane, place in self._lane_places(DESTINATION):
+                emit.store(emit.extract_element(value, lane), place, align=1)
+        else:
+            emit.store(value, self._place(DESTINATION, value.type), align=1)
 
     def tally(self, slots: Lanes, table_size: int) -> None:
         """Add one to each lane's slot. The destination is `TALLIES` tables of uint32."""
@@ -56,7 +75,7 @@ class Loop:
         for lane in range(self._width):
             slot = emit.extract_element(slots.value, INDEX(lane))
             slot = emit.add(slot, slot.type(lane % TALLIES * table_size))
-            cell = emit.gep(self._destination, [slot], source_etype=INDEX)
+            cell = emit.gep(self._bases[DESTINATION], [slot], source_etype=INDEX)
             emit.store(emit.add(emit.load(cell, typ=INDEX), INDEX(1)), cell)
 
     def positions(self) -> Lanes:
@@ -105,7 +124,7 @@ class Loop:
     def _prefetch(self, place: ir.Value, distance: int) -> None:
         signature = ir.FunctionType(ir.VoidType(), [POINTER, INDEX, INDEX, INDEX])
         prefetch = self._builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
-        ahead = self._builder.gep(place, [WORD(distance)], source_etype=ir.IntType(8))
+        ahead = self._builder.gep(place, [WORD(distance)], source_etype=BYTE)
         to_read, keep_near, data = INDEX(0), INDEX(3), INDEX(1)
         self._builder.call(prefetch, [ahead, to_read, keep_near, data])
 
@@ -113,11 +132,21 @@ class Loop:
         slot, dtype, _ = self._totals[name]
         return Lanes(self._builder, self._builder.load(slot), dtype)
 
-    def _place(self, base: ir.Value, vector: ir.VectorType) -> ir.Value:
-        return self._builder.gep(base, [self._index], source_etype=vector.element)
+    def _place(self, side: int, vector: ir.VectorType) -> ir.Value:
+        return self._builder.gep(self._bases[side], [self._index], source_etype=vector.element)
+
+    def _lane_places(self, side: int) -> Iterator[tuple[ir.Value, ir.Value]]:
+        emit = self._builder
+        stride = emit.load(emit.gep(self._strides, [WORD(side)], source_etype=WORD), typ=WORD)
+        place = emit.gep(self._bases[side], [emit.mul(self._index, stride)], source_etype=BYTE)
+        for lane in range(self._width):
+            yield INDEX(lane), place
+            place = emit.gep(place, [stride], source_etype=BYTE)
 
 
-def build(step: Step, width: int, cpu: Cpu) -> tuple[ir.Module, struct.Struct]:
+def build(
+    step: Step, width: int, cpu: Cpu, access: tuple[Access, ...] = PLAIN
+) -> tuple[ir.Module, struct.Struct]:
     """A kernel that runs `step` over a buffer, and the layout of the totals that it writes."""
     module = ir.Module()
     module.triple = cpu.triple
@@ -127,8 +156,9 @@ def build(step: Step, width: int, cpu: Cpu) -> tuple[ir.Module, struct.Struct]:
     count, totals = function.args[2], function.args[4]
 
     whole = builder.and_(count, WORD(-width))
-    body = _repeat(builder, step, WORD(0), whole, width, cpu).results()
-    tail = _repeat(builder, step, whole, count, 1, cpu).results()
+    loop = partial(Loop, cpu, access)
+    body = _repeat(builder, step, WORD(0), whole, width, loop).results()
+    tail = _repeat(builder, step, whole, count, 1, loop).results()
     layout = ""
     for position, name in enumerate(TOTALS[: 1 + max(map(TOTALS.index, body), default=0)]):
         lanes, combine = body.get(name, (None, None))
@@ -140,7 +170,12 @@ def build(step: Step, width: int, cpu: Cpu) -> tuple[ir.Module, struct.Struct]:
 
 
 def _repeat(
-    builder: ir.IRBuilder, step: Step, start: ir.Value, stop: ir.Value, width: int, cpu: Cpu
+    builder: ir.IRBuilder,
+    step: Step,
+    start: ir.Value,
+    stop: ir.Value,
+    width: int,
+    new_loop: Callable[..., Loop],
 ) -> Loop:
     before = builder.block
     test, body, after = (builder.append_basic_block() for _ in range(3))
@@ -152,7 +187,7 @@ def _repeat(
     builder.cbranch(builder.icmp_unsigned("<", index, stop), body, after)
 
     builder.position_at_end(body)
-    loop = Loop(builder, index, width, cpu)
+    loop = new_loop(builder, index, width)
     step(loop)
     index.add_incoming(builder.add(index, WORD(width)), builder.block)
     builder.branch(test)

@@ -22,3 +22,5 @@ class Mode:
         for name, choices in (("rounding", get_args(Rounding)), ("overflow", get_args(Overflow))):
             if (value := getattr(self, name)) not in choices:
                 raise UsageError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
+        if not hasattr(self.seed, "__index__"):
+            raise UsageError(f"the seed must be an integer, not {self.seed!r}")

@@ -1,7 +1,8 @@
 """What callers pass as values, as a NumPy array and its format. Nothing is copied needlessly."""
 
+import ctypes
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -10,6 +11,26 @@ from narrowcast.errors import InputError
 from narrowcast.numeric.formats import BY_NAME, Format
 
 Array = npt.NDArray[Any]
+
+# NumPy's C ABI puts the data pointer straight after the object's header.
+DATA_OFFSET = object.__basicsize__
+_pointer_at = ctypes.c_size_t.from_address
+
+
+class Access(NamedTuple):
+    """How a kernel reaches the values of a row."""
+
+    strided: bool = False
+    swapped: bool = False
+    whole: bool = False  # the row is the whole array, so what lies ahead is worth fetching
+
+
+PLAIN = (Access(whole=True),) * 2  # for the source and the destination
+
+
+def address(array: Array) -> int:
+    """`array.ctypes.data`, which takes longer than converting a thousand values."""
+    return _pointer_at(id(array) + DATA_OFFSET).value
 
 
 def as_array(x: Any) -> Array:

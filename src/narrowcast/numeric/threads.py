@@ -3,19 +3,14 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from narrowcast.numeric.kernels import building
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
-
-    from narrowcast.numeric.jit import Kernel
-
-Job = TypeVar("Job")
 
 MOST_THREADS = 16  # enough to saturate memory
 # Sizes are bytes read and written.
@@ -39,51 +34,39 @@ class Crew:
     def __init__(self) -> None:
         from narrowcast.numeric.board import Board
 
-        self._helpers = core_count() - 1
+        self._threads = core_count()
         with building:
             self._board = Board()
         self._leading = threading.Lock()
         self._awake: list[None] = []  # an entry a helper: lists change atomically, counts do not
         self._last_call = 0.0
 
-    def convert(self, kernel: "Kernel", source: int, destination: int, count: int, key: int) -> int:
-        """`kernel.convert`, on all cores."""
+    def convert(self, job: bytes, count: int, size: int) -> int:
+        """Do a job of `count` values and `size` bytes on all cores, and count the overflows."""
         if not self._leading.acquire(False):  # the cores are busy with another thread's cast
-            return kernel.convert(source, destination, count, key)
+            return self._board.walk(job, 0, count)
         try:
-            size = count * sum(kernel.itemsizes)
-            blocks = min(size // SMALLEST_BLOCK, self._helpers + 1)
+            blocks = (
+                self._threads if size > self._threads * SMALLEST_BLOCK else size // SMALLEST_BLOCK
+            )
             if len(self._awake) < blocks - 1:
                 self._wake(blocks - 1, size)
             if size >= WORTH_WAKING:
                 blocks = max(blocks * BLOCKS_A_THREAD, size // LARGEST_BLOCK)
-            return self._board.lead(kernel, source, destination, count, key, blocks)
+            return self._board.lead(job, blocks)
         finally:
             self._leading.release()
-
-    def summed(self, work: Callable[[Job], int], jobs: Sequence[Job]) -> int:
-        """The sum of `work` over the jobs, for work that needs Python."""
-        remaining = iter(jobs)
-
-        def drain() -> int:
-            return sum(map(work, remaining))
-
-        helpers = []
-        with suppress(RuntimeError):  # no thread can start once the interpreter is shutting down
-            for _ in range(min(self._helpers, len(jobs) - 1)):
-                helpers.append(self._pool.submit(drain))
-        return drain() + sum(helper.result() for helper in helpers if not helper.cancel())
 
     @cached_property
     def _pool(self) -> "Executor":
         from concurrent.futures import ThreadPoolExecutor
 
-        return ThreadPoolExecutor(self._helpers, thread_name_prefix="narrowcast")
+        return ThreadPoolExecutor(self._threads - 1, thread_name_prefix="narrowcast")
 
     def _wake(self, wanted: int, size: int) -> None:
         previous, self._last_call = self._last_call, time.perf_counter()
         if size >= WORTH_WAKING or self._last_call - previous < BURST_SECONDS:
-            with suppress(RuntimeError):
+            with suppress(RuntimeError):  # no thread can start, as when the interpreter exits
                 for _ in range(wanted - len(self._awake)):
                     self._awake.append(None)
                     self._pool.submit(self._assist)

@@ -1,7 +1,6 @@
 """The shape of a batch of pictures, and filling one."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +8,9 @@ import numpy as np
 import numpy.typing as npt
 
 from narrowcast.errors import InputError
-from narrowcast.numeric.threads import core_count
 from narrowcast.pictures.decoding import Framing, Picture, Size, name_of, pixels_of
 from narrowcast.pictures.levels import Levels
+from narrowcast.storage.workers import Workspace, run
 
 LAYOUTS = ("NCHW", "NHWC", "CHW", "HWC")
 # Pillow's mode, and the order in which its channels are taken.
@@ -60,7 +59,7 @@ def batch_of(
     batch = np.empty([sizes[axis] for axis in axes], levels.target.dtype)
     slots = batch.transpose([axes.index(axis) for axis in "NHWC"])
 
-    def fill(index: int) -> None:
+    def fill(_: Workspace, index: int) -> int:
         pixels = pixels_of(pictures[index], framing) if index else first
         if pixels.shape != first.shape:
             raise InputError(
@@ -68,7 +67,7 @@ def batch_of(
                 f"first picture's {first.shape[:2]}; --size gives them one size"
             )
         levels.fill(slots[index], pixels[..., order])
+        return 0
 
-    with ThreadPoolExecutor(core_count()) as pool:
-        list(pool.map(fill, range(len(pictures))))
+    run(range(len(pictures)), fill)
     return batch if "N" in layout else batch[0]

@@ -3,9 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from narrowcast.options import Options, matching
-from narrowcast.precision.weights import KEPT, Plan, Rules, judge
+from narrowcast.precision.weights import KEPT, Plan, Rules, judge, measure_wanted
 from narrowcast.storage.parampair import Line
-from narrowcast.storage.stream import measure
 from narrowcast.storage.tensor import Tensor
 
 
@@ -36,6 +35,4 @@ class Choices:
         }
         rules = Rules(self._options, pins | dict(fixed), frozenset(forced))
         tensors = [tensor for _, tensor in self._weights]
-        jobs = {i: (t, target) for i, t in enumerate(tensors) if (target := rules.wanted(t))}
-        fits = measure(list(jobs.values()), self._options.progress)
-        return judge(tensors, dict(zip(jobs, fits, strict=True)), rules)
+        return judge(tensors, measure_wanted(tensors, rules), rules)

@@ -1,6 +1,6 @@
 """Deciding the format of each tensor in a plain list of named ones."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from narrowcast.numeric.fit import Fit
@@ -39,21 +39,8 @@ class Rules:
         return None if tensor.name in self.pins else self.options.target_of(tensor.format)
 
 
-def decide(
-    tensors: Sequence[Tensor], options: Options, pins: Mapping[str, str] | None = None
-) -> Plan:
-    """Measure the tensors and convert those that survive.
-
-    `pins` gives the format's own reasons to keep tensors, by name. --force overrides those and
-    the measurement, and --keep overrides everything.
-    """
-    rules = rules_for((tensor.name for tensor in tensors), options, pins or {})
-    jobs = {i: (t, target) for i, t in enumerate(tensors) if (target := rules.wanted(t))}
-    fits = measure(list(jobs.values()), options.progress)
-    return judge(tensors, dict(zip(jobs, fits, strict=True)), rules)
-
-
 def rules_for(names: Iterable[str], options: Options, pins: Mapping[str, str]) -> Rules:
+    """--force overrides the format's own `pins`, and --keep overrides everything."""
     known = list(names) if options.keep or options.force else []
     forced = matching(options.force, known, "--force")
     kept = dict.fromkeys(matching(options.keep, known, "--keep"), KEPT)
@@ -61,8 +48,20 @@ def rules_for(names: Iterable[str], options: Options, pins: Mapping[str, str]) -
     return Rules(options, standing | kept, frozenset(forced))
 
 
+def measure_wanted(
+    tensors: Sequence[Tensor], rules: Rules, skip: Container[int] = ()
+) -> dict[int, Fit]:
+    """A Fit at the index of every tensor that `rules` wants converted."""
+    jobs = {
+        index: (tensor, target)
+        for index, tensor in enumerate(tensors)
+        if index not in skip and (target := rules.wanted(tensor))
+    }
+    return dict(zip(jobs, measure([*jobs.values()], rules.options.progress), strict=True))
+
+
 def judge(tensors: Sequence[Tensor], fits: Mapping[int, Fit], rules: Rules) -> Plan:
-    """The plan, given a Fit at the index of every tensor that `rules` wants converted."""
+    """The plan, given the Fits of `measure_wanted`."""
     options = rules.options
     modes = {forced: mode_of(options, forced=forced) for forced in (False, True)}
     pieces: list[Piece] = [unchanged(tensor) for tensor in tensors]

@@ -14,7 +14,6 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 from isal import isal_zlib
 
 from narrowcast.errors import FileError, InputError
-from narrowcast.numeric.fit import Fit
 from narrowcast.storage.progress import Progress, silent
 from narrowcast.storage.stream import Piece, size_of, write
 from narrowcast.storage.tensor import Extent
@@ -98,8 +97,8 @@ def write_members(
     members: Mapping[str, Sequence[Piece]],
     progress: Progress = silent,
     deflate: Container[str] = (),
-) -> dict[str, Fit]:
-    """Create an archive with no data descriptors and fixed dates. Returns what `write` does."""
+) -> None:
+    """Create an archive with no data descriptors and fixed dates."""
     entries = [_entry(name, sum(map(size_of, pieces))) for name, pieces in members.items()]
     scratch = Scratch(path.parent) if any(name in deflate for name in members) else None
     plain = scratch.path if scratch else path
@@ -109,7 +108,7 @@ def write_members(
         pieces += (header, *members[entry.filename])
         entry.header_offset, offset = offset, offset + len(header) + entry.file_size
         places.append(Extent(plain, offset - entry.file_size, entry.file_size))
-    fits = write(plain, pieces, progress)
+    write(plain, pieces, progress)
     _sign(entries, places)
     with path.open("wb" if scratch else "r+b") as file:
         if scratch:
@@ -120,7 +119,6 @@ def write_members(
         file.seek(offset)
         with ZipFile(file, "w") as directory:
             directory.filelist += entries
-    return fits
 
 
 def _name(entry: ZipInfo) -> str:

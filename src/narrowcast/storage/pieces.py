@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from narrowcast.errors import RangeError
-from narrowcast.numeric.buffers import convert_buffer
+from narrowcast.numeric.buffers import Buffer, convert_buffer
 from narrowcast.numeric.formats import Format
 from narrowcast.numeric.modes import Mode
 from narrowcast.storage.tensor import Array, Extent, Tensor
-from narrowcast.storage.tiles import Box, read_tile, runs, tiles
+from narrowcast.storage.tiles import CHUNK, Box, read_tile, runs, split, tiles
 from narrowcast.storage.workers import Workspace, run
 
 
@@ -20,30 +20,34 @@ class Converted:
     tensor: Tensor
     target: Format
     mode: Mode
-    measured: bool = False  # `write` also takes the tensor's Fit, while it has the values at hand
 
     @property
     def nbytes(self) -> int:
         return self.tensor.count * self.target.bits // 8
 
     def read(self) -> Array:
-        return fill(np.empty(self.tensor.shape, self.target.dtype), self)
+        tensor = self.tensor
+        if tensor.count > CHUNK or not tensor.is_plain:
+            return fill(np.empty(tensor.shape, self.target.dtype), self)
+        out = np.empty(self.nbytes, np.uint8)
+        self.convert(tensor.raw(), out, 0)
+        return np.ndarray(tensor.shape, self.target.dtype, out)
 
-    def convert(self, data: memoryview, out: memoryview, start: int) -> None:
+    def convert(self, data: Buffer, out: Buffer, start: int) -> None:
         """Convert a run of the tensor's elements, which begins at `start` in C order."""
         assert self.tensor.format
-        counts = convert_buffer(data, self.tensor.format, out, self.target, self.mode, start)
-        if counts.overflowed and self.mode.overflow == "raise":
+        overflowed = convert_buffer(data, self.tensor.format, out, self.target, self.mode, start)
+        if overflowed and self.mode.overflow == "raise":
             raise overflow_error(self.tensor, self.target)
 
     def convert_tile(self, data: memoryview, out: memoryview, box: Box) -> None:
         if self.mode.rounding != "stochastic":  # only that depends on an element's place
             self.convert(data, out, 0)
             return
-        starts, length = runs(self.tensor.shape, box)
-        read, written = length * self.tensor.itemsize, length * self.target.itemsize
-        for index, start in enumerate(starts):
-            self.convert(data[index * read : (index + 1) * read], out[index * written :], start)
+        starts, _ = runs(self.tensor.shape, box)
+        sources, results = split(data, len(starts)), split(out, len(starts))
+        for source, result, start in zip(sources, results, starts, strict=True):
+            self.convert(source, result, start)
 
 
 Piece = bytes | memoryview | Extent | Tensor | Converted
@@ -78,7 +82,8 @@ def fill(out: Array, piece: Tensor | Converted) -> Array:
                 piece.convert_tile(data, place.reshape(-1).view(np.uint8).data, box)
                 return 0
             piece.convert_tile(data, data := space.buffer("out", place.nbytes), box)
-        place[...] = np.frombuffer(data, place.dtype.newbyteorder("=")).reshape(place.shape)
+        stored = place.dtype.newbyteorder("=") if tensor.format else place.dtype
+        place[...] = np.frombuffer(data, stored).reshape(place.shape)
         return 0
 
     run(tiles(tensor) if out.nbytes else (), work)

@@ -16,7 +16,7 @@ from narrowcast.storage.parts import Part, cut, joined, neighbours, share
 from narrowcast.storage.pieces import Converted, Piece, size_of
 from narrowcast.storage.progress import Progress, silent
 from narrowcast.storage.tensor import Tensor
-from narrowcast.storage.tiles import read_run, read_tile, runs
+from narrowcast.storage.tiles import read_run, read_tile, runs, split
 from narrowcast.storage.workers import Workspace
 
 __all__ = ["Converted", "Piece", "measure", "scan", "size_of", "write"]
@@ -67,16 +67,11 @@ def measure(jobs: Sequence[tuple[Tensor, Format]], progress: Progress = silent) 
     return fits
 
 
-def write(path: Path, pieces: Iterable[Piece], progress: Progress = silent) -> dict[str, Fit]:
-    """Create a file of the pieces, back to back. Returns the Fits of those marked `measured`."""
+def write(path: Path, pieces: Iterable[Piece], progress: Progress = silent) -> None:
+    """Create a file of the pieces, back to back."""
     items = list(_fused(pieces))
     tensors = [_source(item) for item in items]
     offsets = [0, *accumulate(item.nbytes for item in items)]
-    fits: dict[int, dict[int, Fit]] = {
-        index: {}
-        for index, item in enumerate(items)
-        if isinstance(item, Converted) and item.measured
-    }
 
     def work(space: Workspace, part: Part) -> None:
         index, start, size, box = part
@@ -88,17 +83,16 @@ def write(path: Path, pieces: Iterable[Piece], progress: Progress = silent) -> d
                 item.convert_tile(data, out, box)
             else:
                 item.convert(data, out, start)
-            if item.measured and tensor.format:
-                fits[index][start] = measure_buffer(data, tensor.format, item.target)
-        starts, width = runs(tensor.shape, box)[0] if box else [start], len(out) // size
-        space.write_at(path, out, *(offsets[index] + first * width for first in starts))
+        width = len(out) // size
+        if not box:
+            space.write_at(path, out, offsets[index] + start * width)
+            return
+        starts, _ = runs(tensor.shape, box)
+        for run, first in zip(split(out, len(starts)), starts, strict=True):
+            space.write_at(path, run, offsets[index] + first * width)
 
     _create(path, offsets[-1])
     share(cut(tensors, in_c_order=True), work, progress, "Writing", tensors)
-    return {
-        tensors[index].name: sum((parts[start] for start in sorted(parts)), Fit())
-        for index, parts in fits.items()
-    }
 
 
 def _create(path: Path, size: int) -> None:
@@ -120,7 +114,7 @@ def _fused(pieces: Iterable[Piece]) -> Iterator[Tensor | Converted]:
     """The pieces as tensors, with small neighbours joined where they are treated alike."""
     items = [
         piece
-        if isinstance(piece, Converted | Tensor)
+        if isinstance(piece, (Converted, Tensor))
         else Tensor("", BYTE, (size_of(piece),), piece)
         for piece in pieces
     ]
@@ -138,5 +132,4 @@ def _fused(pieces: Iterable[Piece]) -> Iterator[Tensor | Converted]:
 def _treatment(item: Tensor | Converted) -> object:
     if isinstance(item, Tensor):
         return item.format
-    alone = item.measured or item.mode.rounding == "stochastic"
-    return None if alone else (item.target, item.mode)
+    return None if item.mode.rounding == "stochastic" else (item.target, item.mode)

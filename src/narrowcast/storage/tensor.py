@@ -1,6 +1,7 @@
 """A tensor as a place in a file, read only when its values are needed."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from narrowcast.numeric.formats import Format
 Array = npt.NDArray[Any]
 
 NUMPY_TYPES = ("bool", "complex64", "complex128")  # without a format, but readable
+WORTH_MAPPING = 1 << 18  # bytes
 
 
 # Never changed, yet not frozen: that is four times as slow to build, and files hold 100,000.
@@ -80,18 +82,22 @@ class Tensor:
         values = self.mapped()
         return values.astype(values.dtype.newbyteorder("="), order="C")
 
-    def mapped(self) -> Array:
-        """The values, read-only and not copied. A type that NumPy lacks comes as flat bytes."""
+    def raw(self) -> Array:
+        """The stored bytes, read-only. A large run of a file is mapped, and not copied."""
         data, size = self.data, self.nbytes
         if not isinstance(data, Extent):
-            raw = np.frombuffer(data, np.uint8, size)
-        elif data.offset + size > data.path.stat().st_size:
-            raise cut_short(data.path)
-        elif size:
-            raw = np.asarray(np.memmap(data.path, np.uint8, "r", data.offset, size))
-        else:
-            raw = np.empty(0, np.uint8)
-        raw.flags.writeable = False
+            return np.frombuffer(memoryview(data).toreadonly(), np.uint8, size)
+        with data.path.open("rb") as file:
+            if data.offset + size > file.seek(0, os.SEEK_END):
+                raise cut_short(data.path)
+            if size >= WORTH_MAPPING:
+                return np.asarray(np.memmap(file, np.uint8, "r", data.offset, size))
+            file.seek(data.offset)
+            return np.frombuffer(file.read(size), np.uint8)
+
+    def mapped(self) -> Array:
+        """The values of `raw`. A type that NumPy lacks comes as flat bytes."""
+        raw = self.raw()
         if self.format is None and self.type_name not in NUMPY_TYPES:
             return raw
         dtype = self.format.dtype if self.format else np.dtype(self.type_name)

@@ -49,6 +49,12 @@ def runs(shape: Sequence[int], box: Box) -> tuple[list[int], int]:
     return starts, length
 
 
+def split(data: memoryview, count: int) -> list[memoryview]:
+    """So many runs of one size."""
+    size = len(data) // count
+    return [data[start : start + size] for start in range(0, len(data), size)]
+
+
 def read_run(space: Workspace, tensor: Tensor, start: int, count: int) -> memoryview:
     """Elements in their stored order, little-endian. They last until the next read."""
     width = tensor.itemsize
@@ -67,7 +73,8 @@ def read_tile(space: Workspace, tensor: Tensor, box: Box) -> memoryview:
     if not tensor.order and len(starts) == 1:
         return read_run(space, tensor, starts[0], length)
     stored, tile = (space.buffer(role, len(starts) * length * width) for role in ("in", "tile"))
-    space.read_into(stored, tensor.data, *(start * width for start in starts))
+    for run, start in zip(split(stored, len(starts)), starts, strict=True):
+        space.read_into(run, tensor.data, start * width)
     element = np.dtype(f"u{width}" if width in (1, 2, 4, 8) else f"V{width}")
     values = np.frombuffer(stored, element).reshape(sides_of(stored_box))
     if tensor.big_endian:

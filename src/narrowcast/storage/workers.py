@@ -1,8 +1,9 @@
 """Threads that share a list of jobs, each with its own buffers and open files."""
 
+import os
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from io import BufferedRandom
 from itertools import chain, islice
 from pathlib import Path
@@ -17,6 +18,7 @@ Job = TypeVar("Job")
 
 MAX_OPEN_FILES = 4  # for each thread: a model may have thousands of data files
 SMALL_BUFFER = 512  # buffered files retry short reads and writes; larger ones would read ahead
+POSITIONED = hasattr(os, "preadv")  # one system call, not two; the file object does what it leaves
 
 
 class Workspace:
@@ -37,30 +39,26 @@ class Workspace:
         if (file := self._files.get(path)) is None:
             if len(self._files) == MAX_OPEN_FILES:
                 self._files.pop(next(iter(self._files))).close()
-            file = self._files[path] = cast(BufferedRandom, path.open(mode, buffering=SMALL_BUFFER))
+            file = self._files[path] = cast(BufferedRandom, path.open(mode, SMALL_BUFFER))
         return file
 
-    def read_into(self, out: memoryview, data: Extent | bytes | memoryview, *starts: int) -> None:
-        """Fill `out` with equal runs of `data`, one from each start."""
-        size = len(out) // len(starts)
-        runs = ((out[index * size : (index + 1) * size], at) for index, at in enumerate(starts))
+    def read_into(self, out: memoryview, data: Extent | bytes | memoryview, start: int) -> None:
         if not isinstance(data, Extent):
-            held = memoryview(data).cast("B")
-            for run, start in runs:
-                run[:] = held[start : start + size]
+            out[:] = memoryview(data).cast("B")[start : start + len(out)]
             return
-        file = self.file(data.path)
-        for run, start in runs:
-            file.seek(data.offset + start)
-            if file.readinto(run) != size:
+        file, offset = self.file(data.path), data.offset + start
+        done = os.preadv(file.fileno(), [out], offset) if POSITIONED else 0
+        if done < len(out):
+            file.seek(offset + done)
+            if done + file.readinto(out[done:]) < len(out):
                 raise cut_short(data.path)
 
-    def write_at(self, path: Path, data: memoryview, *offsets: int) -> None:
-        """Write `data` in equal runs, one at each offset."""
-        file, size = self.file(path, "r+b"), len(data) // len(offsets)
-        for index, offset in enumerate(offsets):
-            file.seek(offset)
-            file.write(data[index * size : (index + 1) * size])
+    def write_at(self, path: Path, data: memoryview, offset: int) -> None:
+        file = self.file(path, "r+b")
+        done = os.pwrite(file.fileno(), data, offset) if POSITIONED else 0
+        if done < len(data):
+            file.seek(offset + done)
+            file.write(data[done:])
 
     def close(self) -> None:
         while self._files:
@@ -100,10 +98,11 @@ def run(
 
     helpers = [threading.Thread(target=drain, args=(lambda done: None,)) for _ in first[1:]]
     try:
-        for helper in helpers:
-            helper.start()
+        with suppress(RuntimeError):  # a cap on memory or threads leaves the work to fewer
+            for helper in helpers:
+                helper.start()
         drain(report)
-        for helper in helpers:
+        for helper in filter(threading.Thread.is_alive, helpers):
             helper.join()
     except BaseException as error:  # Ctrl-C: no thread may still write when the caller cleans up
         failures.insert(0, error)

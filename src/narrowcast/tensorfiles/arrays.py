@@ -13,6 +13,7 @@ import numpy.typing as npt
 from narrowcast.errors import InputError, RangeError, UsageError
 from narrowcast.numeric.formats import Format, format_of
 from narrowcast.numeric.modes import Mode, Overflow, Rounding
+from narrowcast.numeric.operands import as_array
 from narrowcast.options import Options, parse_targets
 from narrowcast.precision.survival import overflows
 from narrowcast.precision.weights import listed
@@ -35,9 +36,10 @@ def load(
     out: Array | None = None,
     name: str | None = None,
     dtype: object = None,
-    shape: Sequence[int] | None = None,
+    shape: int | Sequence[int] | None = None,
     rounding: Rounding = "nearest-even",
     overflow: Overflow = "raise",
+    flush_subnormals: bool = False,
     seed: int = 0,
 ) -> Any:
     """Read a tensor file, converting to the type `to` and permuting by `layout` on the way.
@@ -49,13 +51,15 @@ def load(
     `out` is filled and returned. It sets the type, may have any strides, and may differ from the
     tensor by leading axes of 1. Nothing outside it is written, and nothing at all on an overflow.
     """
-    source, mode, order = Path(path), Mode(rounding, overflow, seed=seed), Layout.parse(layout)
+    source, order = Path(path), Layout.parse(layout)
+    mode = Mode(rounding, overflow, flush_subnormals, seed)
     options = Options(
         dtype=None if dtype is None else format_of(dtype),
-        shape=None if shape is None else tuple(shape),
+        shape=None if shape is None else tuple(np.atleast_1d(shape).tolist()),
     )
     with file_errors(source):
         held = [tensor for tensor in tensors(source, options) if tensor.type_name != FOREIGN]
+        kinds.refuse_needless(source, held, options)
         named = source.is_dir() or kinds.kind_of(source) in ("npz", "safetensors")
         try:
             if out is not None:
@@ -77,6 +81,7 @@ def save(
     layout: str | None = None,
     rounding: Rounding = "nearest-even",
     overflow: Overflow = "raise",
+    flush_subnormals: bool = False,
     seed: int = 0,
     overwrite: bool = True,
 ) -> None:
@@ -85,7 +90,8 @@ def save(
     `to` and `layout` apply as in `load`. The file appears whole or not at all. An array that is
     not contiguous is copied first.
     """
-    destination, mode, order = Path(path), Mode(rounding, overflow, seed=seed), Layout.parse(layout)
+    destination, order = Path(path), Layout.parse(layout)
+    mode = Mode(rounding, overflow, flush_subnormals, seed)
     if not (kind := kinds.kind_of(destination, "")):
         raise UsageError(f"{destination}: the name must end in one of {', '.join(kinds.BY_SUFFIX)}")
     arrays = x if isinstance(x, Mapping) else {destination.stem: x}
@@ -154,7 +160,7 @@ def _fill(out: Array, tensor: Tensor, to: object, order: Layout, mode: Mode) -> 
     piece = _piece(
         _fitted(tensor, order, out.shape), _target(tensor, to) or npy.type_of(out.dtype)[0], mode
     )
-    if _dtype(piece) != out.dtype.newbyteorder("="):
+    if _dtype(piece) != (out.dtype.newbyteorder("=") if tensor.format else out.dtype):
         raise UsageError(f"out is {out.dtype}, but the values are {_dtype(piece)}")
     fitted = piece.tensor if isinstance(piece, Converted) else piece
     if isinstance(piece, Converted) and mode.overflow == "raise":
@@ -182,7 +188,7 @@ def _without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _tensor(name: str, values: npt.ArrayLike) -> Tensor:
-    array = np.asarray(values)
+    array = as_array(values)
     array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
     known, type_name = npy.type_of(array.dtype)
     if type_name == FOREIGN or not isinstance(name, str):

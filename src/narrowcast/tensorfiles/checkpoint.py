@@ -7,14 +7,13 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from narrowcast.errors import UsageError
 from narrowcast.numeric.fit import Fit
 from narrowcast.numeric.formats import BY_NAME
 from narrowcast.options import Options, matching
 from narrowcast.precision.survival import objection
 from narrowcast.precision.weights import KEPT, Rules, listed
 from narrowcast.results import Decision
-from narrowcast.tensorfiles import quantized
+from narrowcast.tensorfiles import kinds, quantized
 from narrowcast.tensorfiles.folder import Folder, Shard, read_folder
 from narrowcast.tensorfiles.jobs import run_jobs
 from narrowcast.tensorfiles.manifests import CONFIG, read_json, retyped, write_json
@@ -23,9 +22,8 @@ from narrowcast.tensorfiles.single import Job, Outcome
 
 def convert_folder(source: Path, output: Path, options: Options) -> Outcome:
     """Write the new folder `output`, and leave scratch files beside it for the caller to remove."""
-    if options.shape is not None:
-        raise UsageError(f"{source}: its files state their own shapes; --shape is for raw buffers")
     folder = read_folder(source, options)
+    kinds.refuse_needless(source, [t for shard in folder.shards for t in shard.tensors], options)
     homes = {shard.name.parent for shard in folder.shards}
     configs = {
         n: read_json(source / n) for n in folder.others if n.name == CONFIG and n.parent in homes

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from narrowcast.errors import InputError
-from narrowcast.numeric.fit import Fit
 from narrowcast.numeric.formats import Format
 from narrowcast.storage.pieces import Converted, Piece
 from narrowcast.storage.progress import Progress
@@ -26,8 +25,8 @@ class Contents:
     deflated: frozenset[str] = frozenset()  # the tensors that an archive holds compressed
 
 
-# Writes a piece for each tensor, and returns the Fits of those marked `measured`.
-Writer = Callable[[Path, Contents, Sequence[Piece], Progress], dict[str, Fit]]
+# Writes a piece for each tensor.
+Writer = Callable[[Path, Contents, Sequence[Piece], Progress], None]
 
 
 def is_shape(shape: object) -> bool:

@@ -4,9 +4,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import cast
 
-from narrowcast.errors import InputError
+from narrowcast.errors import InputError, UsageError
 from narrowcast.options import Options
 from narrowcast.storage.paths import refuse_pointer
+from narrowcast.storage.tensor import Tensor
 from narrowcast.tensorfiles.contents import Contents, Writer
 
 RAW = "raw"
@@ -43,6 +44,16 @@ def read(path: Path, options: Options, scratch: Path | None = None) -> Contents:
         if kind != RAW or options.dtype is None:
             _refuse_mislabelled(path, kind)
         raise
+
+
+def refuse_needless(path: Path, tensors: list[Tensor], options: Options) -> None:
+    """A type or shape given for a file that states its own is a misunderstanding."""
+    if options.shape is not None and (path.is_dir() or kind_of(path) != RAW):
+        raise UsageError(f"{path}: states its own shapes; --shape is for raw buffers")
+    if options.dtype and options.dtype not in (tensor.format for tensor in tensors):
+        raise UsageError(
+            f"{path}: states its own types; --dtype is for raw and void data, and --to converts"
+        )
 
 
 def writer(kind: str) -> Writer:

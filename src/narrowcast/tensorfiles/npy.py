@@ -12,7 +12,6 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from narrowcast.errors import InputError
-from narrowcast.numeric.fit import Fit
 from narrowcast.numeric.formats import BFLOAT16, BY_NAME, Format
 from narrowcast.options import Options
 from narrowcast.storage import stream
@@ -69,11 +68,9 @@ def read_tensor(
     return tensor.transposed(range(len(tensor.shape))) if tensor.order else tensor
 
 
-def write(
-    path: Path, contents: Contents, pieces: Sequence[Piece], progress: Progress
-) -> dict[str, Fit]:
+def write(path: Path, contents: Contents, pieces: Sequence[Piece], progress: Progress) -> None:
     tensor = only_tensor(contents, "a .npy file")
-    return stream.write(path, [header(tensor, pieces[0], contents.path), *pieces], progress)
+    stream.write(path, [header(tensor, pieces[0], contents.path), *pieces], progress)
 
 
 def header(tensor: Tensor, piece: Piece, source: Path) -> bytes:

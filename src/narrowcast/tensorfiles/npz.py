@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from narrowcast.errors import InputError
-from narrowcast.numeric.fit import Fit
 from narrowcast.options import Options
 from narrowcast.storage.archive import read_members, unpacked, write_members
 from narrowcast.storage.pieces import Piece
@@ -42,9 +41,7 @@ def read(path: Path, options: Options, scratch: Path | None = None) -> Contents:
     return Contents(path, list(tensors.values()), deflated=frozenset(deflated))
 
 
-def write(
-    path: Path, contents: Contents, pieces: Sequence[Piece], progress: Progress
-) -> dict[str, Fit]:
+def write(path: Path, contents: Contents, pieces: Sequence[Piece], progress: Progress) -> None:
     members: dict[str, list[Piece]] = {}
     deflate = set()
     for tensor, piece in zip(contents.tensors, pieces, strict=True):
@@ -62,4 +59,4 @@ def write(
             ]
         if tensor.name in contents.deflated:
             deflate.add(member)
-    return write_members(path, members, progress, deflate)
+    write_members(path, members, progress, deflate)

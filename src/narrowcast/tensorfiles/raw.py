@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from narrowcast.errors import InputError, UsageError
-from narrowcast.numeric.fit import Fit
 from narrowcast.options import Options
 from narrowcast.storage import stream
 from narrowcast.storage.pieces import Piece
@@ -33,8 +32,6 @@ def read(path: Path, options: Options, scratch: Path | None = None) -> Contents:
     return Contents(path, [tensor])
 
 
-def write(
-    path: Path, contents: Contents, pieces: Sequence[Piece], progress: Progress
-) -> dict[str, Fit]:
+def write(path: Path, contents: Contents, pieces: Sequence[Piece], progress: Progress) -> None:
     only_tensor(contents, "a raw buffer")
-    return stream.write(path, pieces, progress)
+    stream.write(path, pieces, progress)

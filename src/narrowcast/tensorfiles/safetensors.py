@@ -7,7 +7,6 @@ from typing import Annotated
 import msgspec
 
 from narrowcast.errors import InputError
-from narrowcast.numeric.fit import Fit
 from narrowcast.numeric.formats import BY_NAME, Format
 from narrowcast.options import Options
 from narrowcast.storage import stream
@@ -86,9 +85,7 @@ def read(path: Path, options: Options, scratch: Path | None = None) -> Contents:
     return Contents(path, tensors, _metadata(path, header), tuple(header))
 
 
-def write(
-    path: Path, contents: Contents, pieces: Sequence[Piece], progress: Progress
-) -> dict[str, Fit]:
+def write(path: Path, contents: Contents, pieces: Sequence[Piece], progress: Progress) -> None:
     tensors = contents.tensors
     codes = [_code(t, piece, contents.path) for t, piece in zip(tensors, pieces, strict=True)]
     sizes = [size_of(piece) for piece in pieces]
@@ -104,7 +101,7 @@ def write(
     if len(text) > MAX_HEADER_BYTES:
         raise InputError(f"{contents.path}: too many tensors for one .safetensors file; write .npz")
     front = len(text).to_bytes(LENGTH_BYTES, "little") + text
-    return stream.write(path, [front, *(pieces[index] for index in order)], progress)
+    stream.write(path, [front, *(pieces[index] for index in order)], progress)
 
 
 def _header(path: Path) -> tuple[dict[str, msgspec.Raw], int]:

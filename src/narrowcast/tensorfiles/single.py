@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from narrowcast.errors import RangeError, UsageError
+from narrowcast.errors import RangeError
 from narrowcast.options import Options
 from narrowcast.precision.weights import Rules, listed, rules_for
 from narrowcast.results import Decision
@@ -56,11 +56,8 @@ def convert_file(job: Job, scratch: Path) -> Outcome:
 
 
 def _own_rules(contents: Contents, options: Options) -> Rules:
-    path, tensors = contents.path, contents.tensors
-    if options.shape is not None and kinds.kind_of(path) != kinds.RAW:
-        raise UsageError(f"{path}: states its own shapes; --shape is for raw buffers")
-    if options.dtype and options.dtype not in (tensor.format for tensor in tensors):
-        raise UsageError(f"{path}: states its own types; --dtype is for raw and void data")
+    tensors = contents.tensors
+    kinds.refuse_needless(contents.path, tensors, options)
     return rules_for((tensor.name for tensor in tensors), options, quantized.pins(tensors))
 
 
