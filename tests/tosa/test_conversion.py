@@ -114,6 +114,11 @@ def test_a_zero_point_shared_by_both_types_stays_a_constant(tmp_path):
     assert_right(result, inputs, run(source, inputs))
 
 
+def test_a_number_that_is_stored_twice_compares_as_one(tmp_path):
+    source = convnet()[0].save(tmp_path / "m.tosa", "y")
+    assert narrowcast.compare(source, convert(source, keep_op="AVG_POOL2D")).passed
+
+
 def test_sums_bounds_and_transforms_that_must_stay_wide(tmp_path):
     g = Builder()
     x = g.matmul(g.input("x", (1, 1, 2)), np.ones((1, 2, 4096)), (1, 1, 4096))

@@ -6,6 +6,8 @@ from support.tosa_graphs import Builder, attention, convnet, error, run
 
 import narrowcast
 from narrowcast.errors import InputError, ToleranceError
+from narrowcast.options import Options
+from narrowcast.tosa.comparison import compare_graphs
 
 needs_reference_model = pytest.mark.skipif(
     not shutil.which("tosa_reference_model"), reason="tosa_reference_model is not on PATH"
@@ -71,3 +73,18 @@ def test_a_graph_that_does_not_run(tmp_path):
     with pytest.raises(InputError, match="the reference model fails"):
         narrowcast.convert(source, inputs={"x": np.ones(2, "f4")})
     assert narrowcast.convert(source).verification.status == "skipped"
+
+
+@needs_reference_model
+def test_comparing_on_inputs_finds_what_the_weights_do_not_show(tmp_path):
+    source, inputs = two_products(tmp_path / "m.tosa", gain=2000)
+    blind = narrowcast.convert(source, tmp_path / "blind.tosa", verify=False).destination
+    sound = narrowcast.convert(source, to="bfloat16", io="convert", inputs=inputs).destination
+    options = Options(inputs=(inputs,))
+    assert narrowcast.compare(source, blind).passed
+    assert not compare_graphs(source, blind, options).passed
+    result = compare_graphs(source, sound, options)
+    assert (result.passed, result.tolerance) == (True, 5e-2)
+    assert result.differences[0].error > 0
+    with pytest.raises(InputError, match=r"other\.tosa: its inputs or outputs"):
+        compare_graphs(source, attention()[0].save(tmp_path / "other.tosa", "y"), options)

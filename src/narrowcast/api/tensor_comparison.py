@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from narrowcast.numeric.buffers import convert_buffer
-from narrowcast.numeric.formats import FLOAT16, FLOAT64
+from narrowcast.numeric.formats import FLOAT64
 from narrowcast.numeric.modes import Mode
-from narrowcast.options import DEFAULT_TOLERANCES, Options
+from narrowcast.options import Options
 from narrowcast.precision.metrics import norm
+from narrowcast.precision.weights import tolerance_for
 from narrowcast.results import Comparison, Difference
 from narrowcast.storage.parts import Part, share
 from narrowcast.storage.tensor import Array, Tensor
@@ -42,10 +43,7 @@ def compare_tensors(first: list[Tensor], second: list[Tensor], options: Options)
         _difference(key[0], [Gap(0, 0, problem)] if problem else gaps[key])
         for key, problem in problems.items()
     ]
-    tolerance = options.tolerance
-    if tolerance is None:
-        formats = {FLOAT16, *(tensor.format for tensor in first + second)}
-        tolerance = max(DEFAULT_TOLERANCES[row] for row in DEFAULT_TOLERANCES if row in formats)
+    tolerance = tolerance_for((tensor.format for tensor in first + second), options)
     passed = all(not d.problem and d.error <= tolerance for d in differences)
     return Comparison(None, None, tolerance, differences, passed, "tensor by tensor")
 

@@ -4,9 +4,9 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from narrowcast.numeric.fit import Fit
-from narrowcast.numeric.formats import Format
+from narrowcast.numeric.formats import BFLOAT16, FLOAT16, Format
 from narrowcast.numeric.modes import Mode
-from narrowcast.options import Options, matching
+from narrowcast.options import DEFAULT_TOLERANCES, Options, matching
 from narrowcast.precision.survival import mode_of, objection, overflows
 from narrowcast.results import Decision
 from narrowcast.storage.pieces import Converted, Piece, unchanged
@@ -75,7 +75,8 @@ def judge(tensors: Sequence[Tensor], fits: Mapping[int, Fit], rules: Rules) -> P
         after = source
         if not reason or (forced and name not in rules.pins):
             after, pieces[index] = target, Converted(tensor, target, modes[forced])
-            reason = _damage(fits[index], target, options, modes[forced], reason)
+            if reason or options.overflow:
+                reason = _damage(fits[index], target, options, modes[forced], reason)
         decisions.append(
             Decision("tensor", name, source.name, after.name, reason, elements=tensor.count)
         )
@@ -99,6 +100,13 @@ def damage_notes(decisions: Iterable[Decision]) -> list[str]:
         if decision.reason and decision.converted:
             damaged.setdefault(decision.reason, []).append(decision.name)
     return [f"In {listed(names)}, {reason}." for reason, names in damaged.items()]
+
+
+def tolerance_for(formats: Iterable[Format | None], options: Options) -> float:
+    """The tolerance of a comparison. By default, the coarsest format on either side sets it."""
+    if options.tolerance is not None:
+        return options.tolerance
+    return DEFAULT_TOLERANCES[BFLOAT16 if BFLOAT16 in formats else FLOAT16]
 
 
 def listed(names: Sequence[str]) -> str:

@@ -15,8 +15,8 @@ from narrowcast.storage.output import NO_ROOM
 from narrowcast.storage.parts import Part, cut, joined, neighbours, share
 from narrowcast.storage.pieces import Converted, Piece, size_of
 from narrowcast.storage.progress import Progress, silent
-from narrowcast.storage.tensor import Tensor
-from narrowcast.storage.tiles import read_run, read_tile, runs, split
+from narrowcast.storage.tensor import Extent, Tensor
+from narrowcast.storage.tiles import read_run, read_tile, write_tile
 from narrowcast.storage.workers import Workspace
 
 __all__ = ["Converted", "Piece", "measure", "scan", "size_of", "write"]
@@ -83,13 +83,10 @@ def write(path: Path, pieces: Iterable[Piece], progress: Progress = silent) -> N
                 item.convert_tile(data, out, box)
             else:
                 item.convert(data, out, start)
-        width = len(out) // size
-        if not box:
-            space.write_at(path, out, offsets[index] + start * width)
-            return
-        starts, _ = runs(tensor.shape, box)
-        for run, first in zip(split(out, len(starts)), starts, strict=True):
-            space.write_at(path, run, offsets[index] + first * width)
+        if box:
+            write_tile(space, Extent(path, offsets[index], item.nbytes), tensor.shape, box, out)
+        else:
+            space.write_at(path, out, offsets[index] + start * len(out) // size)
 
     _create(path, offsets[-1])
     share(cut(tensors, in_c_order=True), work, progress, "Writing", tensors)

@@ -6,7 +6,7 @@ from itertools import product
 
 import numpy as np
 
-from narrowcast.storage.tensor import Array, Tensor
+from narrowcast.storage.tensor import Array, Extent, Tensor
 from narrowcast.storage.workers import Workspace
 
 Box = tuple[slice, ...]
@@ -53,6 +53,15 @@ def split(data: memoryview, count: int) -> list[memoryview]:
     """So many runs of one size."""
     size = len(data) // count
     return [data[start : start + size] for start in range(0, len(data), size)]
+
+
+def write_tile(
+    space: Workspace, place: Extent, shape: Sequence[int], box: Box, data: memoryview
+) -> None:
+    """Put a box of elements into the array of C order that fills `place`."""
+    (starts, _), width = runs(shape, box), place.size // math.prod(shape)
+    for run, start in zip(split(data, len(starts)), starts, strict=True):
+        space.write_at(place.path, run, place.offset + start * width)
 
 
 def read_run(space: Workspace, tensor: Tensor, start: int, count: int) -> memoryview:

@@ -10,6 +10,7 @@ from typing import Literal
 
 import numpy as np
 
+from narrowcast.numeric.formats import Format
 from narrowcast.numeric.threads import core_count
 from narrowcast.precision import made_up
 from narrowcast.precision.analysis import is_float
@@ -21,6 +22,8 @@ from narrowcast.precision.verification import CannotRun
 from narrowcast.results import Difference
 from narrowcast.tosa.apply import Rewrite
 from narrowcast.tosa.describe import Description
+from narrowcast.tosa.model import Model, format_of_tensor
+from narrowcast.tosa.reader import Table
 from narrowcast.tosa.reference import Program, Results
 from narrowcast.tosa.schema import TYPE_NAMES
 
@@ -64,11 +67,16 @@ class ReferenceBench:
             found = self._run_plan(plan, Rewrite(self._description, plan), names, self._feeds)
         except CannotRun as cause:
             return [Difference(name, math.inf, problem=str(cause)) for name in names]
-        return worst_by_name(
-            difference(name, got[name], expected[name])
-            for got, expected in zip(found, self._expected, strict=True)
-            for name in names
-        )
+        return self._differences(found, names)
+
+    def against(self, other: Model) -> list[Difference]:
+        """How far another graph's outputs are from the original's, paired in order."""
+        ours, [theirs, *more] = self._block, other.entries
+        if more or {*ours.inputs} != {*theirs.inputs} or len(ours.outputs) != len(theirs.outputs):
+            raise CannotRun("its inputs or outputs are not those of the other graph")
+        types = {name: format_of_tensor(theirs.tensors.get(name, {})) for name in theirs.inputs}
+        found = self._run(other.table, theirs.name, theirs.outputs, types, self._feeds)
+        return self._differences(found, theirs.outputs)
 
     def plain(self, plan: Plan) -> list[Difference]:
         return []  # the reference model already rounds after every operator
@@ -122,15 +130,33 @@ class ReferenceBench:
     def _run_plan(
         self, plan: Plan, rewrite: Rewrite, outputs: Sequence[str], batches: list[Feeds]
     ) -> list[Results]:
+        types = {value.name: plan.produced(value) for value in self._interface.values}
+        return self._run(rewrite.graph(), self._block.name, outputs, types, batches)
+
+    def _run(
+        self,
+        graph: Table,
+        entry: str,
+        outputs: Sequence[str],
+        types: Mapping[str, Format | None],
+        batches: list[Feeds],
+    ) -> list[Results]:
         folder = self._folder / "trial"
         shutil.rmtree(folder, ignore_errors=True)
-        program = Program(self._executable, folder, rewrite.graph(), self._block.name, outputs)
-        types = {v.name: row.dtype for v in self._interface.values if (row := plan.produced(v))}
+        program = Program(self._executable, folder, graph, entry, outputs)
+        dtypes = {name: row.dtype for name, row in types.items() if row}
         narrowed = [
-            {name: as_type(x, types.get(name, x.dtype), strict=False) for name, x in feeds.items()}
+            {name: as_type(x, dtypes.get(name, x.dtype), strict=False) for name, x in feeds.items()}
             for feeds in batches
         ]
         return _run_all(program, narrowed, self._patience)
+
+    def _differences(self, found: list[Results], names: Sequence[str]) -> list[Difference]:
+        return worst_by_name(
+            difference(name, got[theirs], expected[name])
+            for got, expected in zip(found, self._expected, strict=True)
+            for name, theirs in zip(self._block.outputs, names, strict=True)
+        )
 
 
 def _run_all(program: Program, batches: list[Feeds], seconds: float | None) -> list[Results]:

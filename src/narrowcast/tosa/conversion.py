@@ -4,11 +4,12 @@ import shutil
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
 from narrowcast.errors import InputError, UsageError
 from narrowcast.numeric.formats import FLOAT16, FLOAT32
 from narrowcast.options import Options
-from narrowcast.precision.verification import Bench, CannotRun, decide
+from narrowcast.precision.verification import CannotRun, decide
 from narrowcast.results import Report
 from narrowcast.storage.output import staged
 from narrowcast.storage.stream import size_of, write
@@ -19,6 +20,9 @@ from narrowcast.tosa.operators import FLOATS
 from narrowcast.tosa.schema import TYPE_CODES
 from narrowcast.tosa.writer import encode
 
+if TYPE_CHECKING:
+    from narrowcast.tosa.bench import ReferenceBench
+
 REFERENCE_MODEL = "tosa_reference_model"
 
 
@@ -27,7 +31,7 @@ def convert_model(model: Model, destination: Path, options: Options) -> Report:
     description = Description(model, options)
     with staged([destination], [model.path], overwrite=options.overwrite) as [temporary]:
         with ExitStack() as cleanup:
-            outcome = decide(description.graph, lambda: _bench(description, cleanup))
+            outcome = decide(description.graph, lambda: open_bench(description, cleanup))
         pieces = encode(Rewrite(description, outcome.plan).graph())
         if outcome.writable:
             write(temporary, pieces, options.progress)
@@ -39,7 +43,7 @@ def convert_model(model: Model, destination: Path, options: Options) -> Report:
     return outcome.concluded(report)
 
 
-def _bench(description: Description, cleanup: ExitStack) -> Bench:
+def open_bench(description: Description, cleanup: ExitStack) -> "ReferenceBench":
     if not (program := shutil.which(REFERENCE_MODEL)):
         raise CannotRun(f"{REFERENCE_MODEL} is not on PATH")
     from narrowcast.tosa.bench import ReferenceBench

@@ -1,5 +1,6 @@
 """A decoded TOSA graph as blocks, whose names, order and nesting have been checked."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
@@ -16,6 +17,7 @@ from narrowcast.tosa.schema import FORMATS, OPERATORS, TYPE_NAMES
 
 MAX_NESTING = 64
 MAX_RANK = 64
+COPY = re.compile(r"(.*)_(?:fp32|fp16|bf16)(?:_\d+)?", re.DOTALL)  # as `versions` names them
 BODIES = {"COND_IF": ("then_graph", "else_graph"), "WHILE_LOOP": ("cond_graph", "body_graph")}
 
 
@@ -54,11 +56,11 @@ class Model:
         return InputError(f"{self.path}: {cause}; export the graph again")
 
     def constants(self) -> list[Tensor]:
-        """Every tensor with data. A name that is taken gets its block's name in front."""
+        """Every tensor with data but copies. A name that is taken gets its block's in front."""
         found: dict[str, Tensor] = {}
         for block in self.blocks:
             for name, table in block.tensors.items():
-                if size_of(table.get("data", b"")):
+                if size_of(table.get("data", b"")) and not _is_copy(table, block):
                     name = f"{block.name}/{name}" if name in found else name
                     found[name] = self.stored(table | {"name": name})
         return list(found.values())
@@ -78,6 +80,14 @@ class Model:
                 )
             data = Extent(data.path, data.offset, size) if size else b""
         return Tensor(name, row, shape, data, type_name)
+
+
+def _is_copy(tensor: Table, block: Block) -> bool:
+    """A conversion stores a single number once for each type that reads it."""
+    named = COPY.fullmatch(tensor.get("name", ""))
+    original = block.tensors.get(named[1], {}) if named else {}
+    is_single = set(tensor.get("shape", ())) <= {1}
+    return is_single and "data" in original and original.get("type") != tensor.get("type")
 
 
 def format_of_tensor(tensor: Table) -> Format | None:
