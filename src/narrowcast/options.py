@@ -99,6 +99,8 @@ def matching(globs: Iterable[str], names: Iterable[str], option: str) -> set[str
     for glob in globs:
         hits = {name for name in known if name == glob or fnmatchcase(name, glob)}
         if not hits:
-            raise InputError(f"{option} {glob!r} matches nothing; `inspect` lists the tensors")
+            raise InputError(
+                f"{option} {glob!r} matches nothing; `inspect` and --report list the names"
+            )
         found |= hits
     return found

@@ -93,6 +93,42 @@ TRAPS = {
         {"rates": np.geomspace(1, 1e-3, 32, dtype="f4"), **WITH_MASK},
         {"x": X, "m": MASK * np.float32(999.3)},
     ),
+    "two modest factors": (
+        "h = MatMul(x, W) a = Mul(h, k) b = Mul(a, k) y = Div(b, d)",
+        {"k": 300.0, "d": 7.0},
+        {"x": X},
+    ),
+    "features far from zero": (
+        "c = Sub(x, mean) y = MatMul(c, W)",
+        {"mean": 2000 + normal(32)},
+        {"x": X + 2000},
+    ),
+    "features of different scales": (
+        "c = Mul(x, gains) y = MatMul(c, W)",
+        {"gains": np.float32([1e-8] + [1] * 31)},
+        {"x": X * np.float32([1e8] + [1] * 31)},
+    ),
+    "logarithm of a softmax": (
+        "h = MatMul(x, W) a = Mul(h, k) p = Softmax(a) y = Log(p)",
+        {"k": 8.0},
+        {"x": X},
+    ),
+    "an epsilon in an attribute": (
+        "h = MatMul(x, W) r = Relu(h) c = Clip <min = 1e-9> (r) y = Log(c)",
+        {"opset": 9},
+        {"x": X},
+    ),
+    "log of a filter bank": (
+        "s = Mul(x, x) b = MatMul(s, bank) e = Add(b, eps) l = Log(e) y = MatMul(l, W)",
+        {"bank": np.abs(normal(32, 32)), "eps": 1e-10},
+        {"x": X * np.float32([[1], [1e-5], [1], [1e-4]])},
+    ),
+    "a sum over a loop": (
+        """h = MatMul(x, W) y = Loop (n, on, h) <body = b (int64 i, bool c, float[N,32] s)
+            => (bool d, float[N,32] t) { d = Identity(c) t = Add(s, h) }>""",
+        {"n": np.int64(3000), "on": True},
+        {"x": X},
+    ),
     "a scale of one third": (
         "h = MatMul(x, W) t = Tile(h, thrice) r = Resize(t, , scales) y = MatMul(r, W)",
         {"thrice": np.array([3, 1]), "scales": np.float32([1 / 3, 1])},

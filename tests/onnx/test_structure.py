@@ -176,6 +176,12 @@ def test_unknown_operator_keeps_its_types_and_is_not_verified():
         narrowcast.convert(model, inputs=X)
 
 
+def test_a_batch_first_product_loads_with_optimizations():
+    ends = "float[4,2,32] y", "float[2,4,32] x"
+    model = dense("t = Transpose <perm = [1, 0, 2]> (x) y = MatMul(t, W)", *ends)
+    assert "crashes" in kept(converted(model, {"x": normal(2, 4, 32)}, verify=True))["t"]
+
+
 def test_sloppy_exports_become_valid():
     clean = dense("h = MatMul(x, W) r = Relu(h) y = MatMul(r, W)")
     model = onnx.ModelProto.FromString(clean.SerializeToString())

@@ -8,6 +8,7 @@ from support.onnx_models import (
     DOUBLE,
     HALF,
     SINGLE,
+    build,
     casts,
     converted,
     dense,
@@ -125,6 +126,38 @@ def test_bfloat16_raises_the_opset_for_a_convolution():
     assert "from 11 to 22" in report.notes[0] and "CPU provider" in report.notes[1]
     feeds = {"x": normal(1, 4, 8, 8)}
     assert error(run_in_numpy(report.model, feeds), run(model, feeds)) < 5e-2
+
+
+def test_raising_the_opset_keeps_the_meaning():
+    upsampling = dense(
+        "h = MatMul(x, W) y = Upsample(h, s)", "float[M,32] y", opset=9, s=np.float32([1.5, 1])
+    )
+    text = """g (float[N,32] x) => (float[N,32] y) { h = MatMul(x, W) y = local.F(h) }
+        <domain: "local", opset_import: ["" : 12]>
+        F <k: float = 0.5> (a) => (b) { b = LeakyRelu <alpha: float = @k> (a) }"""
+    for model in (upsampling, build(text, opset=12, domains=["local"])):
+        converted(model, X, runners=[run], to="bf16", weights_only=True)
+
+
+def test_the_opset_stays_where_an_operator_would_be_lost():
+    ends = "float[1,8,6,6] y", "float[1,4,8,8] x"
+    body = "c = Conv(x, W) n = RandomNormalLike(c) y = Add(c, n)"
+    report = converted(dense(body, *ends, opset=11, W=normal(8, 4, 3, 3)), to="bf16", verify=True)
+    assert report.verified and report.model.opset_import[0].version == 13
+    assert "no RandomNormalLike" in report.notes[1]
+
+
+def test_axes_stay_readable_for_shape_inference():
+    body = "s = Slice(x, zero, one, zero) y = Unsqueeze(s, zero)"
+    model = dense(body, "float[1,1,32] y", zero=np.array([0]), one=np.array([1]))
+    result = exactly(model, X).model
+    assert (stored(result)["zero"], casts(result)) == (INT32, 0)
+
+
+def test_widening_undoes_narrowing():
+    half = converted(dense("h = MatMul(x, W) y = Relu(h)")).model
+    wide = converted(half, X, to="float32").model
+    assert [node.op_type for node in wide.graph.node] == ["MatMul", "Relu"]
 
 
 def test_bfloat16_needs_no_pin_for_range():

@@ -21,6 +21,7 @@ from support.onnx_models import (
 )
 
 import narrowcast
+from narrowcast.onnx import reference
 from narrowcast.onnx.inputs import model_inputs
 from narrowcast.onnx.reader import read
 from narrowcast.onnx.trial import for_trials
@@ -106,6 +107,18 @@ def test_random_operators_draw_the_same_on_both_sides():
     report = narrowcast.convert(dense("h = MatMul(x, W) n = RandomNormalLike(h) y = Add(h, n)"))
     assert report.verified and "h" not in kept(report)
     assert not next(n for n in report.model.graph.node if n.output == ["n"]).attribute
+
+
+def test_a_loop_that_never_ends_on_made_up_inputs(monkeypatch):
+    monkeypatch.setattr(reference, "LOOP_SECONDS", 0.2)
+    body = """h = MatMul(x, W) y = Loop ("", on, h) <body = b (int64 i, bool c, float[N,32] s)
+        => (bool d, float[N,32] t) { d = Identity(c) t = Relu(s) }>"""
+    assert "needs --inputs" in narrowcast.convert(dense(body, on=True)).verification.reason
+
+
+def test_nothing_but_nan_verifies_nothing():
+    with pytest.raises(narrowcast.InputError, match="nothing but NaN"):
+        narrowcast.convert(dense("y = MatMul(x, W)"), inputs=X["x"] * np.nan)
 
 
 def test_a_miss_is_not_written(tmp_path):

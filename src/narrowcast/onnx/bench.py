@@ -6,28 +6,31 @@ from functools import cached_property
 
 import psutil
 
+from narrowcast.errors import InputError
 from narrowcast.numeric.formats import BFLOAT16
+from narrowcast.onnx import functions
 from narrowcast.onnx.applying import apply
 from narrowcast.onnx.description import Description
 from narrowcast.onnx.editor import Editor
-from narrowcast.onnx.model import as_buffer
+from narrowcast.onnx.model import Model, as_buffer
 from narrowcast.onnx.reference import Key, Reference, key_of
 from narrowcast.onnx.runtime import RunFailure
 from narrowcast.onnx.trial import HALVES, Result, Trial, for_trials
 from narrowcast.precision.graph import Value
+from narrowcast.precision.metrics import severity
 from narrowcast.precision.plan import Plan
 from narrowcast.precision.verification import CannotRun
 from narrowcast.results import Difference
-from narrowcast.storage.pieces import Converted, size_of
-
-MEMORY_PER_WEIGHT = 7  # bytes: a float32 and a 16-bit copy, and some room
+from narrowcast.storage.pieces import Converted
 
 
 class OnnxBench:
-    def __init__(self, description: Description) -> None:
+    """`original` is the model before its opset was raised, if it was."""
+
+    def __init__(self, description: Description, original: Model | None) -> None:
         self.description, options = description, description.graph.options
         stored = (value.tensor for value in description.graph.stored if value.tensor)
-        needed = sum(min(t.count * MEMORY_PER_WEIGHT, size_of(t.data) * 4) for t in stored)
+        needed = sum(tensor.nbytes for tensor in stored) * 1.25
         if needed > psutil.virtual_memory().available:
             raise CannotRun(
                 f"running the model needs about {needed / 2**30:.0f} GiB of free memory"
@@ -39,6 +42,8 @@ class OnnxBench:
         self.peaks: Mapping[Value, float] | None = self._by_value(self.reference.peaks())
         if not self.reference.results[0].probed:
             self.peaks = None
+        if original:
+            self._require_same_results(original)
         self._converted: dict[int, memoryview] = {}  # by the identity of the graph's Tensor
         self._last: tuple[Plan, Description] | None = None
 
@@ -54,21 +59,28 @@ class OnnxBench:
             return []  # the CPU provider has hardly any kernels for it
         try:
             trial = self.reference.trial(candidate, rounded=None, optimize=True)
-            return self.reference.differences(
-                trial, self._plain_results if self._is_mixed else None
-            )
+            found = self.reference.differences(trial)
+            # The original's own plain run may stray as far from the reference.
+            if severity(found) > self.reference.options.allowed_error / 2 and self._plain_results:
+                found = self.reference.differences(trial, self._plain_results)
+            return found
         except RunFailure as error:
             return self._failed(error) if self._plain_results else []
 
     def local_errors(self, plan: Plan) -> Mapping[Value, float]:
         return self._by_value(self.reference.local_errors(self._candidate(plan)))
 
-    @property
-    def _is_mixed(self) -> bool:
-        """Whether the reference has rounding that a plain run of it would lack."""
-        return any(
-            u.source in self.reference.rounded for u in self.reference.description.graph.units
-        )
+    def _require_same_results(self, original: Model) -> None:
+        reference = self.reference
+        functions.specialize(original)
+        try:
+            trial = reference.trial(for_trials(original), rounded=reference.rounded)
+            error = severity(reference.differences(trial))
+        except RunFailure as failure:
+            raise CannotRun(f"{original.name} does not run: {failure}") from failure
+        if error > reference.options.allowed_error / 10:
+            cause = "raising its opset for bfloat16 changes its results"
+            raise InputError(f"{original.name}: {cause}; export it at opset 22, or use float16")
 
     @cached_property
     def _plain_results(self) -> list[Result] | None:

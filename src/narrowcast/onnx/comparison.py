@@ -33,7 +33,7 @@ def compare_models(a: Path | ModelProto, b: Path | ModelProto, options: Options)
         _require_same_interface(reference.description, second)
         differences = reference.differences(reference.trial(second, **settings))
     except CannotRun as cause:
-        raise InputError(f"{cause}{'' if options.inputs else '; try --inputs'}") from cause
+        raise InputError(str(cause)) from cause
     except RunFailure as cause:
         raise InputError(f"{second.model.name} does not run: {cause}") from cause
     units = (*reference.description.graph.units, *second.graph.units)

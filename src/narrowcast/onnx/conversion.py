@@ -10,6 +10,7 @@ from narrowcast.onnx.applying import apply
 from narrowcast.onnx.describing import describe
 from narrowcast.onnx.description import Description
 from narrowcast.onnx.editor import Editor
+from narrowcast.onnx.model import Model
 from narrowcast.onnx.opset import upgraded
 from narrowcast.onnx.reader import read
 from narrowcast.onnx.tidying import tidy
@@ -27,10 +28,13 @@ def convert(source: Path | ModelProto, destination: Path | None, options: Option
         check_destinations([destination], model.files, overwrite=options.overwrite)
     size = sum(file.stat().st_size for file in model.files) or writer.size(model)
     tidy(model)
-    model, notes = upgraded(model, options)
+    original = model
+    model, notes = upgraded(original, options)
     functions.specialize(model)
     description = describe(model, options)
-    outcome = decide(description.graph, lambda: _bench(description))
+    outcome = decide(
+        description.graph, lambda: _bench(description, None if model is original else original)
+    )
     editor = Editor(description)
     apply(editor, outcome.plan)
     result = editor.finish()
@@ -50,7 +54,7 @@ def convert(source: Path | ModelProto, destination: Path | None, options: Option
     return outcome.concluded(report)
 
 
-def _bench(description: Description) -> Bench:
+def _bench(description: Description, original: Model | None) -> Bench:
     from narrowcast.onnx.bench import OnnxBench  # onnxruntime is not loaded unless it is to run
 
-    return OnnxBench(description)
+    return OnnxBench(description, original)

@@ -29,6 +29,7 @@ from narrowcast.onnx.nodes import (
     describe_opaque,
 )
 from narrowcast.onnx.operators import ROLES
+from narrowcast.onnx.quirks import avoid_quirks
 from narrowcast.onnx.schemas import Signature, signature
 from narrowcast.options import Options
 from narrowcast.precision.graph import Graph, Role, Unit, Value
@@ -58,6 +59,7 @@ class _Describer:
         self._main(
             Scope(self.description, 0, main, self.kinds[0], versions, ChainMap(), ChainMap(), {})
         )
+        avoid_quirks(self.description, self.bodies)
         self._fix_what_cannot_be_cast(versions.get("", 13))
 
     def _main(self, scope: Scope) -> None:

@@ -9,7 +9,8 @@ from narrowcast.onnx.description import BOUNDARY, Description, Place
 from narrowcast.onnx.model import Model, bodies, input_names, nested, opsets, roots, stored_names
 from narrowcast.precision.graph import Value
 
-DEFAULT_OPSET = 13  # for a body that has no standard operator until a Cast is added
+# For a body that has no standard operator until a Cast is added.
+DEFAULT_OPSET, DEFAULT_IR_VERSION = 13, 7
 
 
 class Editor:
@@ -86,3 +87,4 @@ class Editor:
         for owner in (proto, root if isinstance(root, FunctionProto) else proto):
             if "" not in opsets(owner):
                 owner.opset_import.add(domain="", version=opsets(proto).get("", DEFAULT_OPSET))
+                proto.ir_version = max(proto.ir_version, DEFAULT_IR_VERSION)

@@ -3,7 +3,7 @@
 from onnx import FunctionProto, ModelProto, NodeProto
 
 from narrowcast.errors import InputError
-from narrowcast.onnx.model import MARKER, Body, Model, named_tensors, nested
+from narrowcast.onnx.model import MARKER, Body, Model, named_tensors, nested, roots
 from narrowcast.storage.pieces import Converted
 
 MAX_CALL_DEPTH = 64
@@ -33,6 +33,16 @@ def specialize(model: Model) -> None:
         copy.CopyFrom(originals[key_of(call)])
         call.op_type = copy.name = f"{copy.name}{MARKER}{len(proto.functions)}"
         pending += _calls(copy, originals)
+
+
+def spell_out_defaults(model: Model) -> None:
+    """Give each call the attributes that it leaves to its function. ONNX's inliner drops those."""
+    functions = {key_of(function): function for function in model.proto.functions}
+    _refuse_explosion(model, functions)
+    for call in (call for root in roots(model.proto) for call in _calls(root, functions)):
+        given = {attribute.name for attribute in call.attribute}
+        defaults = functions[key_of(call)].attribute_proto
+        call.attribute.extend(default for default in defaults if default.name not in given)
 
 
 def _refuse_explosion(model: Model, functions: dict[Key, FunctionProto]) -> None:

@@ -46,7 +46,7 @@ def infer(model: Model) -> list[dict[str, Kind]]:
     blank = model.copy().proto
     for body in bodies(blank):
         # Only a declaration can tell what comes out of an operator that ONNX does not know.
-        foreign = {o for n in body.node if not _is_known(n.op_type, domain_of(n)) for o in n.output}
+        foreign = {o for n in body.node if not defs.has(n.op_type, domain_of(n)) for o in n.output}
         for index in reversed(range(len(body.value_info))):
             if body.value_info[index].name not in foreign:
                 del body.value_info[index]
@@ -64,10 +64,6 @@ def infer(model: Model) -> list[dict[str, Kind]]:
                 _mend(value.type, kinds[value.name])
         found.append(kinds)
     return found
-
-
-def _is_known(op: str, domain: str) -> bool:
-    return isinstance(op, str) and isinstance(domain, str) and defs.has(op, domain)
 
 
 def _mend(declared: TypeProto, inferred: Kind) -> None:

@@ -20,7 +20,10 @@ def model_inputs(description: Description) -> list[Input]:
     declared = {value.name: value.type for value in description.model.proto.graph.input}
     found = []
     for value in description.graph.inputs:
-        tensor = declared[value.name].tensor_type
+        kind = declared[value.name]
+        tensor = (
+            kind.optional_type.elem_type if kind.HasField("optional_type") else kind
+        ).tensor_type
         if tensor.elem_type not in helper.get_all_tensor_dtypes():
             raise CannotRun(f"its input {value.name!r} is not a tensor")
         sizes = (d.dim_value if d.HasField("dim_value") else -1 for d in tensor.shape.dim)
@@ -31,10 +34,12 @@ def model_inputs(description: Description) -> list[Input]:
     return found
 
 
-def read_test_data(folder: Path, inputs: Sequence[Input]) -> dict[str, Array] | None:
-    """A folder's `input_N.pb` files, by their own names or else in order."""
-    matches = ((TEST_INPUT.fullmatch(path.name), path) for path in folder.iterdir())
-    files = sorted((int(match[1]), path) for match, path in matches if match)
+def read_test_data(place: Path, inputs: Sequence[Input]) -> dict[str, Array] | None:
+    """A `.pb` file, or a folder's `input_N.pb` files, by their own names or else in order."""
+    files = [(0, place)] if place.suffix.lower() == ".pb" else []
+    if place.is_dir():
+        matches = ((TEST_INPUT.fullmatch(path.name), path) for path in place.iterdir())
+        files = sorted((int(match[1]), path) for match, path in matches if match)
     names, batch = [one.name for one in inputs], {}
     for number, path in files:
         try:

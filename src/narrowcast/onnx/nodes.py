@@ -7,14 +7,14 @@ from itertools import product
 import numpy as np
 from onnx import AttributeProto, NodeProto, TensorProto, helper, numpy_helper
 
-from narrowcast.numeric.formats import INT64, Format
+from narrowcast.numeric.formats import FLOAT32, INT64, Format
 from narrowcast.onnx import operators
 from narrowcast.onnx.description import Place, Scope
 from narrowcast.onnx.inference import Kind, kind_of
 from narrowcast.onnx.model import FORMATS, TYPE_NAMES, domain_of
 from narrowcast.onnx.schemas import Formal, Signature, keeps_running
-from narrowcast.precision.analysis import is_plain, upstream
 from narrowcast.precision.graph import Node, Role, Unit, Use, Value
+from narrowcast.storage.tensor import Tensor
 
 PLAIN_CONSTANTS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 TYPE_CODES = {f"tensor({name})": code for code, name in TYPE_NAMES.items()}
@@ -71,6 +71,8 @@ class NodeDescriber:
         if (reduction := self.attributes.get("reduction")) and reduction.s != b"none":
             self.node.role = Role.OTHER
         self._inputs()
+        if self.node.role is Role.CLIP:
+            self._bounds()
         for slot, name in enumerate(self.proto.output):
             if name:
                 self._output(slot, name)
@@ -101,6 +103,14 @@ class NodeDescriber:
                 key = formal.variable or f"input {slot}"
                 unit = self._variable(key, formal, scope.kind(value)).unit
             scope.connect(node.read(value, unit, formal.use), slot)
+
+    def _bounds(self) -> None:
+        """Before opset 11, Clip's bounds are attributes. The rules must see them all the same."""
+        for name in ("min", "max"):
+            if name in self.attributes:
+                tensor = Tensor(name, FLOAT32, (), np.float32(self.attributes[name].f).tobytes())
+                self.scope.graph.stored.append(value := Value(name, FLOAT32, tensor=tensor))
+                self.node.read(value, None)
 
     def _takes_any(self, formal: Formal, value: Value) -> bool:
         return value.unit is None or formal.allows(value.unit.target)
@@ -192,8 +202,7 @@ class NodeDescriber:
         node = self.node
         live = [(variable, variable.unit) for variable in self.variables.values() if variable.unit]
         for variable, unit in live:
-            in_practice = operators.INT64_IN_PRACTICE.get(node.op) == unit.variable
-            unit.only_type = not variable.formal.variable or (in_practice and unit.source is INT64)
+            unit.only_type = self._has_one_type(variable, unit)
             unit.fixed = self._objection(variable, unit)
         # Mixed types are legal in some operators, but few runtimes have kernels for them.
         leaders: dict[Format, Unit] = {}
@@ -202,6 +211,14 @@ class NodeDescriber:
             if variable.data and joins and node.op not in operators.INDIFFERENT:
                 self.scope.graph.tie(leaders.setdefault(unit.source, unit), unit)
         self._require_kernels()
+
+    def _has_one_type(self, variable: _Variable, unit: Unit) -> bool:
+        if not variable.formal.variable:
+            return True
+        in_practice = operators.INT64_IN_PRACTICE.get(self.node.op) == unit.variable
+        setting = not variable.data and self.node.role is not Role.LOOKUP
+        never_float = setting and unit.target.is_float and not variable.formal.allows(FLOAT32)
+        return unit.source is INT64 and (in_practice or never_float)
 
     def _objection(self, variable: _Variable, unit: Unit) -> str:
         op, target, formal = self.node.op, unit.target, variable.formal
@@ -215,8 +232,6 @@ class NodeDescriber:
             return "its result depends on the type"
         if op in operators.NO_HALF_KERNEL and target.is_float and target.bits == 16:
             return f"onnxruntime cannot run the operator in {target}"
-        if op == "Range" and unit.source is INT64 and _reads_a_shape(self.node):
-            return "onnxruntime fails to load a Range over a known size in any other type"
         floats = (abs(attribute.f) for attribute in self.attributes.values())
         if target.is_float and op != "Clip" and any(target.max < f < math.inf for f in floats):
             return f"an attribute overflows {target}"
@@ -241,10 +256,6 @@ class NodeDescriber:
                     break
             else:
                 free.append(root)
-
-
-def _reads_a_shape(node: Node) -> bool:
-    return any(v.node and v.node.role is Role.SHAPE for v in upstream(node.data, is_plain))
 
 
 def _only_code(formal: Formal) -> int:

@@ -36,11 +36,11 @@ _OPERATORS = {
     Role.ROOT: "Sqrt",
     Role.RECIPROCAL: "Reciprocal",
     Role.EXP: "Exp Expm1 Sinh Cosh",
-    Role.LOG: "Log Log1p",
-    Role.SUM: "ReduceSum ReduceL1 ReduceLogSum CumSum",
+    Role.LOG: "Log Log1p Atanh Acosh",
+    Role.SUM: "ReduceSum CumSum",
     Role.MEAN: "ReduceMean GlobalAveragePool",
     Role.GROWTH: """ReduceSumSquare ReduceL2 ReduceProd ReduceLogSumExp CumProd LogCumSumExp Det
-        LpPool GlobalLpPool DFT STFT Inverse""",
+        ReduceL1 ReduceLogSum LpPool GlobalLpPool DFT STFT Inverse""",
     Role.ROUND: "Floor Ceil Round",
     Role.PERIODIC: "Sin Cos Tan",
     Role.BOUNDED: "Tanh Sigmoid HardSigmoid Erf Softsign Atan Asin Acos",
@@ -53,15 +53,16 @@ _OPERATORS = {
     Role.NORMALIZE_IN_PLACE: """InstanceNormalization GroupNormalization LpNormalization LRN
         MeanVarianceNormalization""",
     Role.INTEGER_PRODUCT: "MatMulInteger ConvInteger MatMulInteger16",
+    Role.QUANTIZE: "QuantizeLinear DynamicQuantizeLinear",
     Role.DEQUANTIZE: "DequantizeLinear",
 }
 ROLES = {op: role for role, ops in _OPERATORS.items() for op in ops.split()}
 
 # By the schema's name for the input, or by `Operator.name` where that name says too little.
 _INPUTS = {
-    Use.INDEX: """indices axes axis steps position position_ids batch_indices write_indices k
+    Use.INDEX: """indices axes axis position position_ids batch_indices write_indices k
         input_ids segment_ids MaxUnpool.I""",
-    Use.BOUND: "starts ends OneHot.indices",
+    Use.BOUND: "starts ends steps OneHot.indices",
     Use.SIZE: """shape sizes size repeats tiles split pads K depth sequence_lens output_shape
         image_shape block_shape dft_length frame_step frame_length Resize.scales Upsample.scales
         ConstantOfShape.input""",

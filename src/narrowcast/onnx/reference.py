@@ -1,7 +1,7 @@
 """The original model's results on sample inputs, and how far another model is from them."""
 
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any, Literal
 
@@ -13,19 +13,22 @@ from narrowcast.onnx.description import Description
 from narrowcast.onnx.inputs import model_inputs, read_test_data
 from narrowcast.onnx.model import Model
 from narrowcast.onnx.probes import only_rearranged
-from narrowcast.onnx.runtime import RunFailure
+from narrowcast.onnx.runtime import Endless, RunFailure
 from narrowcast.onnx.trial import Result, Trial, for_trials
 from narrowcast.options import Options
 from narrowcast.precision import made_up
 from narrowcast.precision.graph import Node, Value
 from narrowcast.precision.metrics import Array, difference, worst_by_name
-from narrowcast.precision.samples import Feeds, read_samples
+from narrowcast.precision.samples import Feeds, Input, read_samples
 from narrowcast.precision.verification import CannotRun
 from narrowcast.results import Difference
 
-MADE_UP_SECONDS = 120  # a made-up input may send a loop on for ever
-PATIENCE = 30  # times the reference's time, for a converted model
+# A made-up input, or rounding, may send a loop on for ever.
+LOOP_SECONDS = 5
+WEIGHTS_PER_SECOND = 1e6  # larger models get more time
+PATIENCE = 20  # times the reference's time, for a converted model
 
+Run = tuple[Feeds, Result]
 Key = tuple[int, str]  # a value's body and name, which a conversion leaves as they are
 
 
@@ -36,53 +39,59 @@ class Reference:
         self.description, self.rounded, self.options = for_trials(model), rounded, options
         self.choosers = choices(self.description)
         self.inputs: Literal["given", "made-up"] = "given" if options.inputs else "made-up"
-        self.seconds = 0.0
+        self.seconds = 0.0  # of the slowest run
+        self.loops = any(node.op == "Loop" for node in self.description.graph.nodes)
         wanted = model_inputs(self.description)
         given = read_samples(options.inputs, wanted, lambda path: read_test_data(path, wanted))
-        failure = RunFailure("its inputs are too large to make up")
         for peaks in (True, False):  # a model that trips over the probes may still run
+            cause = f"onnxruntime cannot load {model.name}"
             try:
                 trial = Trial(self.description, rounded, choosers=self.choosers, peaks=peaks)
+                cause = f"{model.name} does not run on the given inputs"
+                if not given:
+                    cause = f"{model.name} takes no made-up inputs, so it needs --inputs"
+                runs = self._run(trial, given) if given else self._run_made_up(trial, wanted)
             except RunFailure as error:
-                cause = f"onnxruntime cannot load {model.name}: {error}"
-                continue
-            try:
-                attempts = iter([given]) if given else made_up.attempts(wanted)
-                self.batches, self.results = self._first_that_runs(trial, attempts, failure)
-                return
-            except RunFailure as error:
-                cause = f"{model.name} does not run on the {self.inputs} inputs: {error}"
-        raise CannotRun(cause)
+                if isinstance(error, Endless) or not peaks:
+                    raise CannotRun(f"{cause}: {error}") from error
+            else:
+                break
+        self.batches, self.results = [feeds for feeds, _ in runs], [result for _, result in runs]
+        if all(map(_only_nan, self.results)):
+            raise CannotRun(f"{model.name} gives nothing but NaN on the {self.inputs} inputs")
 
-    def _first_that_runs(
-        self, trial: Trial, attempts: Iterator[list[Feeds]], failure: RunFailure
-    ) -> tuple[list[Feeds], list[Result]]:
-        """Prefers inputs that give no NaN, which would leave nothing to compare."""
-        fallback, failures = None, []
-        for batches in attempts:
-            ran = []
-            for number, feeds in enumerate(batches):
-                self.options.progress("Running the original", number, len(batches))
-                try:
-                    ran.append((feeds, self._timed(trial, feeds)))
-                except RunFailure as error:
-                    if self.inputs == "given" or self.seconds >= MADE_UP_SECONDS:
-                        raise
-                    failures.append(error)
-            outcome = [feeds for feeds, _ in ran], [result for _, result in ran]
-            if ran and (fallback or self.inputs == "given" or not any(map(_has_nan, outcome[1]))):
-                return fallback if fallback and any(map(_has_nan, outcome[1])) else outcome
-            fallback = outcome if ran else fallback
-        if fallback:
-            return fallback
-        raise failures[0] if failures else failure
-
-    def _timed(self, trial: Trial, feeds: Feeds) -> Result:
-        start = time.perf_counter()
-        try:
-            return trial.run(feeds, None, MADE_UP_SECONDS if self.inputs == "made-up" else None)
-        finally:
+    def _run(self, trial: Trial, batches: list[Feeds], seconds: float | None = None) -> list[Run]:
+        runs = []
+        for number, feeds in enumerate(batches):
+            self.options.progress("Running the original", number, len(batches))
+            start = time.perf_counter()
+            runs.append((feeds, trial.run(feeds, None, seconds)))
             self.seconds = max(self.seconds, time.perf_counter() - start)
+        return runs
+
+    def _run_made_up(self, trial: Trial, wanted: list[Input]) -> list[Run]:
+        """The first inputs that the model takes, or the next if those give NaN."""
+        weights = sum(v.tensor.count for v in self.description.graph.stored if v.tensor)
+        seconds = LOOP_SECONDS + weights / WEIGHTS_PER_SECOND if self.loops else None
+        with_nan: list[Run] = []
+        failures = []
+        for batches in made_up.attempts(wanted):
+            runs = []
+            for feeds in batches:
+                try:
+                    runs += self._run(trial, [feeds], seconds)
+                except Endless:
+                    raise
+                except RunFailure as error:
+                    failures.append(error)
+            if runs and not any(_has_nan(result) for _, result in runs):
+                return runs
+            if runs and with_nan:
+                break
+            with_nan = with_nan or runs
+        if not with_nan:
+            raise failures[0] if failures else RunFailure("they would be too large")
+        return with_nan
 
     def peaks(self) -> dict[Key, float]:
         """The largest finite magnitude of each float value, input and output."""
@@ -122,8 +131,8 @@ class Reference:
         return worst_by_name(found)
 
     @property
-    def patience(self) -> float:
-        return PATIENCE * (self.seconds + 1)
+    def patience(self) -> float | None:
+        return LOOP_SECONDS + PATIENCE * self.seconds if self.loops else None
 
     def local_errors(self, other: Description, **settings: Any) -> dict[Key, float]:
         """The relative error of each inner value that has the same name in both models."""
@@ -154,9 +163,16 @@ def _outline(node: Node) -> tuple[str, int, int]:
     return node.op, len(scores(node)), len(results(node))
 
 
+def _is_float_array(output: object) -> bool:
+    return isinstance(output, np.ndarray) and output.dtype.kind == "f" and output.size > 0
+
+
 def _has_nan(result: Result) -> bool:
-    arrays = (x for x in result.outputs.values() if isinstance(x, np.ndarray))
-    return any(x.dtype.kind == "f" and np.isnan(x).any() for x in arrays)
+    return any(_is_float_array(x) and np.isnan(x).any() for x in result.outputs.values())
+
+
+def _only_nan(result: Result) -> bool:
+    return all(_is_float_array(x) and np.isnan(x).all() for x in result.outputs.values())
 
 
 def _peak(array: Array) -> float:

@@ -1,5 +1,6 @@
 """Running a skeleton in onnxruntime. Its weights are fed as inputs, so nothing is copied."""
 
+import math
 import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from onnx import GraphProto, TensorProto, helper
 from narrowcast.errors import UsageError
 from narrowcast.onnx.model import MARKER, Model, as_buffer, inline, named_tensors, nested
 from narrowcast.precision.metrics import Array
+from narrowcast.storage.pieces import size_of
 from narrowcast.storage.tensor import Extent
 
 CPU = "CPUExecutionProvider"
@@ -26,6 +28,10 @@ class RunFailure(Exception):
 
     def __init__(self, cause: object) -> None:
         super().__init__(" ".join(NOISE.sub("", str(cause)).split())[:400] or "out of memory")
+
+
+class Endless(RunFailure):
+    """A run took too long."""
 
 
 def provider_named(name: str) -> str:
@@ -67,7 +73,7 @@ class Session:
             try:
                 return dict(zip(names, running.result(seconds), strict=True))
             except TimeoutError:
-                raise RunFailure(f"no result after {seconds:.0f} s") from None
+                raise Endless(f"no result after {seconds:.0f} s") from None
             except Exception as error:
                 raise RunFailure(error) from error
             finally:
@@ -88,7 +94,8 @@ def _hoist_weights(model: Model) -> dict[str, Any]:
             return False
         dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
         native = dtype.isbuiltin == 1 and not dtype.hasobject
-        if not (native or tensor.data_type == TensorProto.BFLOAT16):
+        whole = size_of(payload) == math.prod(tensor.dims) * dtype.itemsize
+        if not (whole and (native or tensor.data_type == TensorProto.BFLOAT16)):
             return False
         if isinstance(payload, Extent):
             data = mapped(payload.path)[payload.offset : payload.offset + payload.size]

@@ -12,6 +12,7 @@ from narrowcast.onnx.model import CODES, TYPE_NAMES
 from narrowcast.onnx.operators import use_of
 from narrowcast.precision.graph import Use
 
+OPEN_END = (1 << 31) - 1
 Binding = tuple[tuple[str, Format], ...]  # a format for each type variable
 
 
@@ -47,7 +48,7 @@ def type_string(row: Format) -> str:
 @cache
 def signature(domain: str, op: str, opset: int) -> Signature | None:
     """None for an operator that nobody knows, and in an opset that is newer than the schemas."""
-    if not 0 < opset < 1 << 31 or not isinstance(op, str) or not isinstance(domain, str):
+    if not 0 < opset <= OPEN_END:
         return None
     if defs.has(op, opset, domain):
         known = domain or opset <= defs.onnx_opset_version()
@@ -96,6 +97,21 @@ def _runtime_kernels() -> dict[tuple[str, str], list[Any]]:
     return _registry("get_all_opkernel_def", "op_name")
 
 
+def _kernels(domain: str, op: str, version: int) -> list[Any]:
+    on_cpu = (k for k in _runtime_kernels()[domain, op] if k.provider == "CPUExecutionProvider")
+    ranged = ((kernel, *kernel.version_range) for kernel in on_cpu)
+    # A kernel without a last version serves only the schema that it was written for.
+    return [
+        k for k, first, last in ranged if first == version or first < version <= last < OPEN_END
+    ]
+
+
+def has_kernel(op: str, opset: int) -> bool:
+    """Whether onnxruntime's CPU provider runs a standard operator, for some type."""
+    known = signature("", op, opset)
+    return known is not None and bool(_kernels("", op, known.version))
+
+
 @cache
 def keeps_running(domain: str, op: str, version: int, before: Binding, after: Binding) -> bool:
     """Whether onnxruntime's CPU provider has a kernel for `after`, if it has one for `before`."""
@@ -107,9 +123,7 @@ def keeps_running(domain: str, op: str, version: int, before: Binding, after: Bi
     def exists(binding: Binding) -> bool:
         return any(
             all(type_string(r) in k.type_constraints.get(v, [type_string(r)]) for v, r in binding)
-            for k in _runtime_kernels()[domain, op]
-            if k.provider == "CPUExecutionProvider"
-            and k.version_range[0] <= version <= k.version_range[1]
+            for k in _kernels(domain, op, version)
         )
 
     if computed(before) == computed(after):

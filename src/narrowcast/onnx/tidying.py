@@ -19,6 +19,7 @@ from narrowcast.onnx.model import (
 
 def tidy(model: Model) -> None:
     for body in reversed(bodies(model.proto)):  # children first, as sorting copies them
+        _refuse_binary_names(body, model.name)
         _rename_repeated_nodes(body)
         _sort(body, model.name)
         defined = {*input_names(body), *stored_names(body)}
@@ -42,6 +43,15 @@ def reads(node: NodeProto) -> list[str]:
         used += [name for body in inside for name in output_names(body)]
         names += [name for name in used if name not in own]
     return names
+
+
+def _refuse_binary_names(body: Body, source: str) -> None:
+    """protobuf gives bytes for a name that is not UTF-8."""
+    names = [*input_names(body), *output_names(body), *stored_names(body), body.name]
+    for node in body.node:
+        names += node.name, node.op_type, node.domain, *node.input, *node.output
+    if not all(isinstance(name, str) for name in names):
+        raise InputError(f"{source}: has a name that is not UTF-8 text; export the model again")
 
 
 def _rename_repeated_nodes(body: Body) -> None:

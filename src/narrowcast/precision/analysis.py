@@ -12,7 +12,15 @@ Pin = tuple[Unit | None, str]  # a unit that must keep its format, and why
 CARRIERS = frozenset({Role.MOVE, Role.LOOKUP, Role.CARRY, Role.CAST})
 NORMALIZERS = frozenset({Role.SOFTMAX, Role.NORMALIZE, Role.NORMALIZE_IN_PLACE})
 # These mix many elements into new activations. Chains of plain arithmetic end at them.
-MIXERS = NORMALIZERS | {Role.PRODUCT, Role.INTEGER_PRODUCT, Role.DEQUANTIZE, Role.RANK}
+MIXERS = NORMALIZERS | {
+    Role.PRODUCT,
+    Role.INTEGER_PRODUCT,
+    Role.QUANTIZE,
+    Role.DEQUANTIZE,
+    Role.RANK,
+}
+HIGH_FREQUENCY = 16
+MOST_FEATURES = 4096  # a longer constant is a weight, not one number for each feature
 BOUNDING = frozenset({Role.PERIODIC, Role.BOUNDED, Role.COMPARE})
 
 
@@ -60,7 +68,7 @@ class Analysis:
         self.graph = graph
         self.fits = self._measure()
         # The stored tensor that a value only repeats or rearranges.
-        self.constant: dict[Value, Value] = {value: value for value in self.fits}
+        self.constant: dict[Value, Value] = {value: value for value in graph.stored}
         self.origin: dict[Value, Origin] = dict.fromkeys(graph.stored, Origin.CONSTANT)
         self.origin |= {value: _typed(value, Origin.INPUT) for value in graph.inputs}
         scaling = CARRIERS | {Role.MULTIPLY, Role.DIVIDE}
@@ -80,13 +88,22 @@ class Analysis:
         return [p.value for node in self.graph.nodes for p in node.inputs if p.use in uses]
 
     def fit(self, value: Value) -> Fit | None:
-        return self.fits[self.constant[value]] if value in self.constant else None
+        return self.fits.get(self.constant.get(value, value))
+
+    def exponent(self, node: Node) -> float:
+        """Of a POWER; one that is not stored is taken to be 2."""
+        fit = self.fit(node.inputs[-1].value) if node.role is Role.POWER else None
+        return fit.highest if fit else 2.0
 
     def _measure(self) -> dict[Value, Fit]:
         jobs = {}
         for value in self.graph.stored:
             # Small constants matter to the rules even where they are not to be converted.
-            if value.tensor and value.format and (value.unit or value.tensor.count == 1):
+            if (
+                value.tensor
+                and value.format
+                and (value.unit or value.tensor.count <= MOST_FEATURES)
+            ):
                 jobs[value] = value.tensor, value.unit.target if value.unit else value.format
         fits = measure(list(jobs.values()), self.graph.options.progress)
         return dict(zip(jobs, fits, strict=True))
@@ -97,19 +114,31 @@ class Analysis:
         known = [self.origin[value] for value in data if value in self.origin]
         origin = max(known, default=Origin.INPUT)
         is_angle = any(value in self.angles for value in node.outputs)
-        if node.role is Role.LOOKUP and origin is Origin.CONSTANT and is_float(data[0]):
-            return Origin.POSITION if is_angle else Origin.ACTIVATION
-        if origin is Origin.CONSTANT:
-            return Origin.INPUT if node.role is Role.CARRY else origin
-        if node.role is Role.PRODUCT and origin is Origin.POSITION and is_angle:
-            return origin  # positions times frequencies, as an outer product
+        if node.role is Role.PRODUCT and is_angle and self._gives_phases(origin, data):
+            return Origin.POSITION
         if node.role in MIXERS:
             return Origin.ACTIVATION
+        if origin is Origin.CONSTANT:
+            return self._origin_from_constants(node, is_angle)
         if node.role is Role.ROUND:
             return Origin.POSITION
         if node.role is Role.CAST and data and not is_float(data[0]):
             return _typed(data[0], Origin.INPUT)
         return max(origin, Origin.INPUT) if node.role in BOUNDING else origin
+
+    def _gives_phases(self, origin: Origin, factors: list[Value]) -> bool:
+        """Positions times frequencies, or inputs times high ones, as one product."""
+        high = any(fit.peak > HIGH_FREQUENCY for fit in map(self.fit, factors) if fit)
+        return origin <= Origin.POSITION or (origin is Origin.INPUT and high)
+
+    def _origin_from_constants(self, node: Node, is_angle: bool) -> Origin:
+        """All data are constant, but an index or the next iteration may still choose among them."""
+        chosen = any(self.origin.get(port.value) is not Origin.CONSTANT for port in node.inputs)
+        if not chosen or node.role not in (Role.LOOKUP, Role.CARRY, Role.OTHER):
+            return Origin.CONSTANT
+        if node.role is Role.CARRY or not any(map(is_float, node.outputs)):
+            return _typed(node.data[0], Origin.INPUT)
+        return Origin.POSITION if is_angle else Origin.ACTIVATION
 
 
 def _typed(value: Value, otherwise: Origin) -> Origin:

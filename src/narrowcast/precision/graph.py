@@ -46,6 +46,7 @@ class Role(Enum):
     NORMALIZE = auto()  # with statistics in float32, by its specification
     NORMALIZE_IN_PLACE = auto()  # with statistics in its own type
     INTEGER_PRODUCT = auto()  # a quantized product, before its scale is applied
+    QUANTIZE = auto()
     DEQUANTIZE = auto()
     OTHER = auto()
 

@@ -13,7 +13,7 @@ from narrowcast.precision.survival import objection
 Interval = tuple[float, float]
 UNKNOWN: Interval = (-math.inf, math.inf)
 LONGEST_AXIS = 2**28
-MASK_NAME = re.compile(r"(attention|attn|padding|input)_?mask$", re.IGNORECASE)
+MASK_NAME = re.compile(r"(attention|attn|padding)_?mask$", re.IGNORECASE)
 # On whole numbers that fit, these give the same result in floating point.
 SAME_IN_FLOAT = CARRIERS | {
     *(Role.ADD, Role.SUBTRACT, Role.MULTIPLY, Role.SIGN, Role.SUM, Role.RANGE),

@@ -7,9 +7,10 @@ from narrowcast.precision.analysis import Analysis, Pin, is_float, is_half
 from narrowcast.precision.cut import Net, minimum_cut
 from narrowcast.precision.exactness import exact_pins
 from narrowcast.precision.graph import Graph, Role, Unit, Value
+from narrowcast.precision.hazards import hazard_pins
 from narrowcast.precision.integers import Integers, exact_range
+from narrowcast.precision.magnitudes import magnitude_pins, misfits
 from narrowcast.precision.plan import Plan, is_heavy
-from narrowcast.precision.ranges import misfits, range_pins
 from narrowcast.precision.survival import overflows
 from narrowcast.precision.wishes import replayed, touching, wishes
 
@@ -73,7 +74,7 @@ class Planner:
 
     def _scope_pins(self) -> Iterator[Pin]:
         options = self.graph.options
-        for unit in self.graph.units:
+        for unit in self.graph.units if options.plan is None else ():
             if unit.kind in ("input", "output") and options.io == "keep":
                 yield unit, "the interface is kept (see --io)"
             elif unit.kind == "node" and options.weights_only:
@@ -81,7 +82,8 @@ class Planner:
 
     def _rule_pins(self, peaks: Mapping[Value, float] | None, headroom: float) -> Iterator[Pin]:
         yield from exact_pins(self.analysis)
-        yield from range_pins(self.analysis, self.misfits, measured=peaks is not None)
+        yield from hazard_pins(self.analysis, self.misfits)
+        yield from magnitude_pins(self.analysis, self.misfits, measured=peaks is not None)
         yield from self.integers.pins()
         for value, peak in (peaks or {}).items():
             for unit in touching(value):
@@ -93,7 +95,9 @@ class Planner:
             return not _follows_its_readers(unit)
         if unit.node is None:
             return True
-        if not unit.source.is_float and unit.node.role is not Role.CAST:
+        if unit.node.role is Role.CAST:  # it serves its readers
+            return False
+        if not unit.source.is_float:
             # The aim is to be rid of the type, not to save traffic.
             made = [value for value in unit.node.outputs if value.unit is unit]
             return not (made and all(value in self.integers.shapes for value in made))
@@ -103,7 +107,7 @@ class Planner:
         for value in self.graph.values():
             if value.unit:
                 members = touching(value)[value in followers :]
-                yield [unit.root for unit in members], value.size if is_float(value) else 1
+                yield [unit.root for unit in members], _traffic(value)
         for node in self.graph.nodes:
             if node.role is Role.CAST and node.data and node.outputs:
                 yield from _cast_net(node.data[0], node.outputs[0])
@@ -155,14 +159,19 @@ def _follows_its_readers(unit: Unit) -> bool:
     return scalar or (value.holder is not None and value.tensor.count <= SMALL_INLINE)
 
 
+def _traffic(value: Value) -> int:
+    """Integer tensors are small, so for them it is the number of Casts that counts."""
+    return value.size if is_float(value) else 1
+
+
 def _cast_net(before: Value, after: Value) -> Iterator[Net]:
     """A Cast in the model costs nothing more once both sides have one format."""
     ends: list[Unit | bool] = [value.unit.root for value in (before, after) if value.unit]
     unit = before.unit or after.unit
     if unit and before.format is after.format:
-        yield ends, after.size
+        yield ends, _traffic(after)
     elif unit and unit.target in (before.format, after.format) and len(ends) == 1:
-        yield [*ends, True], after.size
+        yield [*ends, True], _traffic(after)
 
 
 def _measured_objection(unit: Unit, peak: float, headroom: float) -> str:

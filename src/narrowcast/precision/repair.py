@@ -6,6 +6,7 @@ worst ones wide is cheap.
 """
 
 import math
+import time
 from bisect import bisect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -30,6 +31,7 @@ LIGHT_COST = 0.02  # of keeping all other nodes wide
 
 SEARCH_RUNS = 18
 RELEASE_RUNS = 4
+REFINING_SECONDS = 120  # after these, the search settles for the groups that it has
 SUSPECTS = 8
 REASON = "needed to meet the tolerance"
 
@@ -46,7 +48,7 @@ class Search:
 
     def __init__(self, planner: Planner, start: Plan, error: Callable[[Plan], float]) -> None:
         self.planner, self.start, self._error = planner, start, error
-        self.runs = 0
+        self.runs, self._started = 0, time.monotonic()
         inner = [unit for unit in planner.graph.units if unit.kind in ("node", "tensor")]
         ends = {unit.root for unit in planner.graph.units if unit.kind in ("input", "output")}
         self.open = {unit.root for unit in inner if start.converts(unit)} - planner.forced - ends
@@ -78,7 +80,7 @@ class Search:
         groups = [self._group(list(self.units), _squared(error))]
         if suspects := self._suspects(local_errors(self.start)):
             groups = self._split(groups[0], suspects)
-        while self.runs < SEARCH_RUNS:
+        while self.runs < SEARCH_RUNS and self._has_time():
             divisible = list(filter(self._worth_splitting, self._enough(groups, AIM)))
             if not divisible:
                 break
@@ -93,6 +95,9 @@ class Search:
             return False
         floor = self._error(self._pinning(self.open))
         return floor > 1 or (error <= 1 and floor > 0.8 * error)
+
+    def _has_time(self) -> bool:
+        return time.monotonic() - self._started < REFINING_SECONDS
 
     def _measure(self, plan: Plan) -> float:
         self.runs += 1
@@ -194,8 +199,9 @@ class Search:
         """Take back the pins that were not needed: weights first, as they cost the most."""
         ordered = [unit for unit in self.planner.graph.units if unit in pins]
         pending = [[u for u in ordered if u.kind == "tensor"], [u for u in ordered if is_heavy(u)]]
-        for _ in range(RELEASE_RUNS):
-            if not (pending := [units for units in pending if units]):
+        for round_ in range(RELEASE_RUNS):
+            pending = [units for units in pending if units]
+            if not pending or (round_ and not self._has_time()):
                 break
             units = pending.pop(0)
             if self._measure(self._pinning(pins.difference(units))) <= allowed:

@@ -19,7 +19,7 @@ from narrowcast.precision.metrics import Array
 
 Feeds = dict[str, Array]
 Loose = Mapping[str, Any] | Array
-FolderReader = Callable[[Path], Loose | None]  # reads a format's own kind of test data, if any
+OwnReader = Callable[[Path], Loose | None]  # reads a format's own kind of test data, if any
 DAMAGED = (ValueError, EOFError, MemoryError, NotImplementedError, zipfile.BadZipFile, zlib.error)
 
 
@@ -37,14 +37,14 @@ class Input:
 
 
 def read_samples(
-    samples: Iterable[Sample], inputs: Sequence[Input], read_folder: FolderReader | None = None
+    samples: Iterable[Sample], inputs: Sequence[Input], read_own: OwnReader | None = None
 ) -> list[Feeds]:
     """One batch for each file, mapping or array, and any number for a folder."""
     batches = []
     for sample in samples:
         found: list[tuple[object, Loose]]
         if isinstance(sample, Path):
-            found = list(_read(sample, {one.name for one in inputs}, read_folder))
+            found = list(_read(sample, {one.name for one in inputs}, read_own))
         else:
             found = [("inputs", sample)]
         if not found:
@@ -54,14 +54,14 @@ def read_samples(
 
 
 def _read(
-    path: Path, names: set[str], read_folder: FolderReader | None, depth: int = 0
+    path: Path, names: set[str], read_own: OwnReader | None, depth: int = 0
 ) -> Iterator[tuple[Path, Loose]]:
     if not path.exists():
         raise MissingFileError(f"{path}: no such file or folder, for --inputs")
-    if not path.is_dir():
-        yield path, _load(path)
-    elif read_folder and (own := read_folder(path)) is not None:
+    if read_own and (own := read_own(path)) is not None:
         yield path, own
+    elif not path.is_dir():
+        yield path, _load(path)
     else:
         members = [member for member in sorted(path.iterdir()) if not member.name.startswith(".")]
         arrays = [member for member in members if member.suffix.lower() == ".npy"]
@@ -74,7 +74,7 @@ def _read(
                 or member.suffix.lower() == ".npz"
                 or (member.is_dir() and not depth)
             ):
-                yield from _read(member, names, read_folder, depth + 1)
+                yield from _read(member, names, read_own, depth + 1)
 
 
 def _load(path: Path) -> Loose:
@@ -96,12 +96,19 @@ def _checked(origin: object, given: Loose, inputs: Sequence[Input]) -> Feeds:
             raise InputError(f"{origin}: one unnamed array, but the model takes {names}; use .npz")
         given = {names[0]: given["arr_0"]}
     if set(given) != set(names):
-        raise InputError(f"{origin}: holds {list(given)}, but the model's inputs are {names}")
-    return {one.name: _conformed(origin, np.asarray(given[one.name]), one) for one in inputs}
+        advice = "; a name with a stored value is a weight, and not fed" * (set(given) > set(names))
+        raise InputError(
+            f"{origin}: holds {list(given)}, but the model's inputs are {names}{advice}"
+        )
+    return {one.name: _conformed(origin, given[one.name], one) for one in inputs}
 
 
-def _conformed(origin: object, array: Array, wanted: Input) -> Array:
+def _conformed(origin: object, values: Any, wanted: Input) -> Array:
     subject, dims = f"{origin}: input {wanted.name!r}", wanted.dims
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise InputError(f"{subject} is not an array: {error}") from error
     if dims is not None:
         pairs = zip(array.shape, dims, strict=False)
         if array.ndim != len(dims) or any(isinstance(d, int) and d != n for n, d in pairs):

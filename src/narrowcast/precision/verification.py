@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from narrowcast.errors import InputError, ToleranceError
+from narrowcast.options import Options
 from narrowcast.precision.graph import Graph, Value
 from narrowcast.precision.metrics import severity, worst_by_name
 from narrowcast.precision.plan import Plan
@@ -48,7 +49,7 @@ class Outcome:
     def concluded(self, report: Report) -> Report:
         """Complete the report, and raise if the result misses the tolerance."""
         report.decisions, report.verification = self.plan.decisions(), self.verification
-        report.notes += self.notes + _little_gain(report)
+        report.notes += self.notes + _little_gain(report, self.plan.graph.options)
         if self.verification.status == "failed":
             error = ToleranceError(f"{report.source or 'the model'}: {self.verification.reason}")
             error.report = report
@@ -142,7 +143,8 @@ def _miss(planner: Planner, differences: list[Difference], to_blame: bool) -> st
         for way, applies in (
             ("convert without --plan", options.plan is not None),
             ("use --io keep", options.io == "convert"),
-            ("raise --tolerance", True),
+            ("raise --tolerance", not worst.problem),
+            ("use --weights-only or --no-verify", bool(worst.problem)),
         )
         if applies
     ]
@@ -165,10 +167,11 @@ def _damage(planner: Planner, plan: Plan) -> list[str]:
     return [f"In {listed(names)}, values that do not fit were converted, as asked."] * bool(names)
 
 
-def _little_gain(report: Report) -> list[str]:
-    inner = [d for d in report.decisions if d.kind in ("tensor", "node")]
+def _little_gain(report: Report, options: Options) -> list[str]:
+    inner = [d for d in report.decisions if d.kind in ("tensor", "node") and d.op.lower() != "cast"]
     if not inner:
-        return ["Nothing was converted: the model has no values of the source type."]
+        sources = " or ".join(row.name for row in options.targets if options.target_of(row))
+        return [f"Nothing was left to convert: the model neither stores nor computes {sources}."]
     weights = [d.elements + 1 for d in inner]
     converted = sum(weight for d, weight in zip(inner, weights, strict=True) if d.converted)
     if converted >= ALMOST_NOTHING * sum(weights):

@@ -1,8 +1,10 @@
 """The user's say: --keep, --keep-op, --force and --plan, as units."""
 
+import re
 from collections.abc import Iterable, Iterator
 
 from narrowcast.errors import InputError
+from narrowcast.numeric.formats import BY_NAME
 from narrowcast.options import matching
 from narrowcast.precision.analysis import CARRIERS, upstream
 from narrowcast.precision.graph import Graph, Node, Unit, Value
@@ -51,7 +53,8 @@ def _of_operators(graph: Graph, globs: tuple[str, ...]) -> Iterator[Unit]:
         return
     held = {value: value.holder[1].lower() for value in graph.stored if value.holder}
     known = [*held.values(), *(node.op.lower() for node in graph.nodes)]
-    ops = matching(map(str.lower, globs), known, "--keep-op")
+    without_domain = (re.split(r"\.|::", glob.lower())[-1] for glob in globs)
+    ops = matching(without_domain, known, "--keep-op")
     yield from with_weights(node for node in graph.nodes if node.op.lower() in ops)
     yield from _around(value for value in held if held[value] in ops)
 
@@ -75,9 +78,10 @@ def replayed(graph: Graph, decisions: Iterable[Decision]) -> tuple[dict[Unit, st
         decision = planned.pop((unit.kind, unit.name, unit.variable), None)
         if decision is None or decision.before != unit.source.name:
             raise InputError(f"--plan has no {unit.source} {unit.kind} {unit.name!r}; {advice}")
-        if decision.after == unit.source.name:
+        after = BY_NAME.get(decision.after.lower())
+        if after is unit.source:
             kept.setdefault(unit.root, decision.reason or "--plan")
-        elif decision.after != unit.target.name:
+        elif after is not unit.target:
             choices = f"{unit.source} or {unit.target}"
             raise InputError(f"--plan makes {unit.name!r} {decision.after}; choose {choices}")
         elif unit.fixed:

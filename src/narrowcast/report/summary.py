@@ -7,6 +7,7 @@ from narrowcast.report.text import counted, printable, size
 from narrowcast.results import Comparison, Decision, Difference, Report, Verification
 
 NAMES_SHOWN = 3
+INTEGER_NAMES_SHOWN = 20  # a runtime may refuse each one that remains
 DIFFERENCES_SHOWN = 12
 
 
@@ -67,12 +68,13 @@ def _kept(decisions: list[Decision]) -> Iterator[str]:
         if not decision.converted:
             groups[decision.before][decision.reason].append(decision)
     for before, reasons in groups.items():
+        shown = INTEGER_NAMES_SHOWN if "int" in before else NAMES_SHOWN
         yield f"Still {before}:"
         for reason, kept in sorted(reasons.items(), key=lambda item: -_weight(item[1])):
             kept.sort(key=lambda d: -_weight([d]))
             names = list(dict.fromkeys(d.name for d in kept))
-            more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
-            yield f"  {reason}: {', '.join(names[:NAMES_SHOWN])}{more}"
+            more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+            yield f"  {reason}: {', '.join(names[:shown])}{more}"
 
 
 def _weight(decisions: list[Decision]) -> int:

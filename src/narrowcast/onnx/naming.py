@@ -1,0 +1,110 @@
+"""The name of each value in each format that it is needed in, and the Casts that make them.
+
+1. A value gets one Cast for each other format in which it is read.
+2. A Cast of the model's own that changes nothing, before or after the plan, is dropped.
+3. The model's inputs and outputs keep their names.
+"""
+
+from collections import defaultdict
+
+from onnx import helper, numpy_helper
+
+from narrowcast.numeric.formats import Format
+from narrowcast.onnx.description import BOUNDARY
+from narrowcast.onnx.editor import Editor
+from narrowcast.onnx.model import INLINE_BYTES, cast_node, opsets
+from narrowcast.onnx.operators import INDIFFERENT
+from narrowcast.precision.graph import Port, Value
+from narrowcast.precision.plan import Plan
+
+INTEGER_CONSTANTS = 9  # the first opset whose Constant may hold them
+
+
+class Names:
+    def __init__(self, editor: Editor, plan: Plan, drop_casts: bool) -> None:
+        self.editor, self.plan, self.description = editor, plan, editor.description
+        self.versions: dict[tuple[Value, Format | None], str] = {}
+        self.outputs = {port.value: plan.consumed(port) for port in plan.graph.outputs}
+        self.same_as: dict[Value, Value] = {}  # for the results of dropped Casts
+        self.heirs: dict[Value, Value] = {}  # what takes over the name of such an output
+        self.gone: dict[int, set[str]] = defaultdict(set)
+        self.constants = opsets(editor.model.proto).get("", 0) >= INTEGER_CONSTANTS
+        for value in self.description.typed if drop_casts else ():
+            self._drop_if_needless(value)
+
+    def produce(self, value: Value) -> None:
+        place, row = self.description.made[value], self.plan.produced(value)
+        name = value.name
+        if value in self.same_as:
+            self.editor.remove(place)
+        elif value in self.heirs:
+            name = self.heirs[value].name
+        elif self.outputs.get(value, row) is not row:  # the name belongs to a Cast's result
+            name = self._fresh(value, row)
+        self.versions[value, row] = name
+        if name != value.name:
+            self.editor.rename_output(place, name)
+            if value in self.outputs:
+                self._cast(value, self.outputs[value], value.name)
+        if name != value.name or value in self.same_as:
+            self.gone[place.body].add(value.name)
+
+    def read_at(self, port: Port) -> str:
+        value = self.same_as.get(port.value, port.value)
+        indifferent = port.unit is None and port.node and port.node.op in INDIFFERENT
+        row = self.plan.produced(value) if indifferent else self.plan.consumed(port)
+        if (value, row) not in self.versions:
+            name, tensor = self._fresh(value, row), value.tensor
+            # Shape inference cannot see through a Cast, and some of it then fails.
+            inferred = port.unit and port.unit.only_type and row is value.format and self.constants
+            if inferred and tensor and tensor.nbytes < INLINE_BYTES and tensor.shape == value.shape:
+                copy = numpy_helper.from_array(tensor.read())
+                self.editor.insert_after(
+                    value, [helper.make_node("Constant", [], [name], value=copy)]
+                )
+                self.versions[value, row] = name
+            else:
+                self._cast(value, row, name)
+        return self.versions[value, row]
+
+    def settle_declarations(self, index: int) -> None:
+        """Forget what was declared about names that went away or now belong to an output."""
+        declared = self.editor.bodies[index].value_info
+        for position in reversed(range(len(declared) if index in self.gone else 0)):
+            if declared[position].name in self.gone[index]:
+                del declared[position]
+
+    def _fresh(self, value: Value, row: Format | None) -> str:
+        assert row
+        body = self.description.made[value].body
+        return self.editor.fresh(body, f"{value.name}_{row.short_name}")
+
+    def _cast(self, value: Value, row: Format | None, name: str) -> None:
+        assert row
+        source = self.versions[value, self.plan.produced(value)]
+        label = self.editor.fresh(self.description.made[value].body, f"{name}_cast")
+        self.editor.insert_after(value, [cast_node(source, name, row, label)])
+        self.versions[value, row] = name
+
+    def _drop_if_needless(self, value: Value) -> None:
+        node, plan = value.node, self.plan
+        if node is None or node.op != "Cast" or not node.data or value.format is None:
+            return
+        source = self.same_as.get(node.data[0], node.data[0])
+        same_now = plan.produced(source) is plan.produced(value)
+        changed = plan.converts(node.data[0].unit) or plan.converts(value.unit)
+        if not changed or not (same_now or source.format is value.format):
+            return
+        if self._leaves(value):
+            made = self.description.made[source]
+            renamable = source.node and made.body == 0 and made.node != BOUNDARY
+            free = renamable and not self._leaves(source) and source not in self.heirs
+            if not (free and self.outputs.get(value) is plan.produced(source)):
+                return
+            self.heirs[source] = value
+        self.same_as[value] = source
+
+    def _leaves(self, value: Value) -> bool:
+        """Whether the value is a result of a graph or function."""
+        read = self.description.read
+        return any(port in read and read[port].node == BOUNDARY for port in value.uses)
