@@ -174,9 +174,9 @@ def test_stochastic_rounding_depends_on_the_seed_and_not_on_threads(monkeypatch)
     results = set()
     for cores in (1, 2, 7):
         monkeypatch.setattr(threads, "core_count", lambda cores=cores: cores)
-        threads.crew.cache_clear()
+        threads._crew.cache_clear()
         results |= {cast(BASE, "fp16", rounding="stochastic", seed=1).tobytes() for _ in range(20)}
-    threads.crew.cache_clear()
+    threads._crew.cache_clear()
     assert len(results) == 1
     assert cast(BASE, "fp16", rounding="stochastic", seed=2).tobytes() not in results
 
@@ -208,6 +208,27 @@ atexit.register(lambda: print(works("float16")))
 print(os.wait()[1])
 """
     assert python(code).split() == ["0", "True"]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_forks_while_another_thread_casts_for_the_first_time():
+    code = """
+import os, signal, threading, warnings, numpy as np
+from narrowcast import cast
+warnings.simplefilter("ignore")
+x = np.ones(2_000_000, "f4")
+cast(x[:1], "float16")
+other = threading.Thread(target=lambda: [cast(x, to) for to in ("float16", "bfloat16")])
+other.start()
+children = 0
+while other.is_alive() and children < 8:
+    if not os.fork():
+        signal.alarm(40)
+        os._exit(not all(cast(x, to).view("u2").all() for to in ("float16", "bfloat16")))
+    children += 1
+print(sum(os.wait()[1] for _ in range(children)))
+"""
+    assert python(code) == "0"
 
 
 def test_a_first_cast_while_the_interpreter_exits():

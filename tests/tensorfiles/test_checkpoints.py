@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import numpy as np
@@ -167,3 +168,10 @@ def test_a_faulty_folder_is_refused_and_nothing_is_left(tmp_path, model, cause):
     with pytest.raises((InputError, MissingFileError), match=cause):
         narrowcast.convert(model)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m", "outside.safetensors"]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such names")
+def test_a_subfolder_whose_name_looks_like_a_drive(tmp_path):
+    (inner := tmp_path / "m" / "a:b").mkdir(parents=True)
+    narrowcast.save(inner / "w.safetensors", {"w": np.float32([1])})
+    assert narrowcast.convert(tmp_path / "m").decisions[0].name == "a:b/w"

@@ -131,3 +131,9 @@ strike(die)
         narrowcast.convert(model, tmp_path / "local").destination
     )
     assert not list(tmp_path.glob(f"{STAGING_PREFIX}*"))
+
+
+def test_a_malformed_scheduler_address_gets_one_line(tmp_path):
+    pytest.importorskip("distributed")
+    result = command("convert", tmp_path, "--scheduler", "nonsense://")
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)

@@ -9,7 +9,7 @@ import numpy as np
 from narrowcast.errors import InputError, RangeError, UsageError
 from narrowcast.numeric.blocks import Conversion
 from narrowcast.numeric.formats import Format, format_of
-from narrowcast.numeric.kernels import converter, stream_key
+from narrowcast.numeric.kernels import building, converter, stream_key
 from narrowcast.numeric.modes import Mode, Overflow, Rounding
 from narrowcast.numeric.operands import Array, address, as_array, format_of_values, patterns
 
@@ -44,7 +44,7 @@ def cast(
     values = x if type(x) is np.ndarray else as_array(x)
     conversion = _prepare(values.dtype, to, rounding, overflow, flush_subnormals)
     key = _key(seed) if rounding == "stochastic" else 0
-    plain, dtype = values.flags.c_contiguous and values.dtype.isnative, conversion.target.dtype
+    plain, dtype = values.flags.c_contiguous and values.dtype.isnative, conversion.dtype
     if out is not None:
         _check_out(out, values, conversion.target)
     if out is None or np.may_share_memory(values, out):
@@ -68,7 +68,9 @@ def _prepare(
     dtype: np.dtype[Any], to: object, rounding: Rounding, overflow: Overflow, flush: bool
 ) -> Conversion:
     target, source, mode = format_of(to), format_of_values(dtype), Mode(rounding, overflow, flush)
-    return Conversion(source, target, mode, converter(source, target, mode))
+    with building:  # this may import ml_dtypes, and a fork must not split that either
+        result_type = target.dtype
+    return Conversion(source, target, mode, result_type, converter(source, target, mode))
 
 
 def _key(seed: int | None) -> int:

@@ -2,7 +2,7 @@
 
 import struct
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 SMALL = 2 * SMALLEST_BLOCK  # bytes read and written
 SHORT_ROW = 8  # values; too few for a kernel call
+GAPS_EFFORT = 4  # values with gaps between them take about this many times as long
 _pack_flat_job = struct.Struct("8Q").pack
 
 
@@ -27,6 +28,7 @@ class Conversion:
     source: Format
     target: Format
     mode: Mode
+    dtype: np.dtype[Any]  # the target's
     kernel: "Kernel"  # for contiguous values in this machine's byte order
 
     def flat(self, values: Array, out: Array, key: int) -> int:
@@ -57,7 +59,8 @@ class Conversion:
         kernel = converter(self.source, self.target, self.mode, tuple(access))
         head = [kernel.address, address(values), address(out), key, values.size]
         axes = np.array([values.shape, values.strides, out.strides], np.int64).T[::-1]
-        return crew().convert(struct.pack("5Q", *head) + axes.tobytes(), values.size, size)
+        job = struct.pack("5Q", *head) + axes.tobytes()
+        return crew().convert(job, values.size, size if values.flags.forc else size * GAPS_EFFORT)
 
     def _in_rows(self, values: Array, out: Array) -> tuple[Array, Array]:
         """Views with long rows, which follow the memory unless the rounding needs C order."""

@@ -4,13 +4,9 @@ import os
 import threading
 import time
 from contextlib import suppress
-from functools import cache, cached_property
-from typing import TYPE_CHECKING
+from functools import cache
 
 from narrowcast.numeric.kernels import building
-
-if TYPE_CHECKING:
-    from concurrent.futures import Executor
 
 MOST_THREADS = 16  # enough to saturate memory
 # Sizes are bytes read and written.
@@ -34,48 +30,38 @@ class Crew:
     def __init__(self) -> None:
         from narrowcast.numeric.board import Board
 
-        self._threads = core_count()
-        with building:
-            self._board = Board()
-        self._leading = threading.Lock()
-        self._awake: list[None] = []  # an entry a helper: lists change atomically, counts do not
-        self._last_call = 0.0
+        self._board, self._leading, self._last_call = Board(), threading.Lock(), 0.0
+        self._bells = [threading.Lock() for _ in range(core_count() - 1)]  # release one to ring it
+        with suppress(RuntimeError):  # no thread can start, as when the interpreter exits
+            for bell in self._bells:
+                threading.Thread(None, self._help, "narrowcast", [bell], daemon=True).start()
 
     def convert(self, job: bytes, count: int, size: int) -> int:
         """Do a job of `count` values and `size` bytes on all cores, and count the overflows."""
-        if not self._leading.acquire(False):  # the cores are busy with another thread's cast
+        if self._leading.locked():  # the cores are busy with another thread's cast
             return self._board.walk(job, 0, count)
-        try:
-            blocks = (
-                self._threads if size > self._threads * SMALLEST_BLOCK else size // SMALLEST_BLOCK
-            )
-            if len(self._awake) < blocks - 1:
-                self._wake(blocks - 1, size)
+        with self._leading:
+            previous, self._last_call = self._last_call, time.perf_counter()
+            bells = self._bells[: size // SMALLEST_BLOCK - 1]
+            if size >= WORTH_WAKING or self._last_call - previous < BURST_SECONDS:
+                for bell in bells:
+                    if bell.locked():
+                        bell.release()
+            blocks = len(bells) + 1
             if size >= WORTH_WAKING:
                 blocks = max(blocks * BLOCKS_A_THREAD, size // LARGEST_BLOCK)
             return self._board.lead(job, blocks)
-        finally:
-            self._leading.release()
 
-    @cached_property
-    def _pool(self) -> "Executor":
-        from concurrent.futures import ThreadPoolExecutor
-
-        return ThreadPoolExecutor(self._threads - 1, thread_name_prefix="narrowcast")
-
-    def _wake(self, wanted: int, size: int) -> None:
-        previous, self._last_call = self._last_call, time.perf_counter()
-        if size >= WORTH_WAKING or self._last_call - previous < BURST_SECONDS:
-            with suppress(RuntimeError):  # no thread can start, as when the interpreter exits
-                for _ in range(wanted - len(self._awake)):
-                    self._awake.append(None)
-                    self._pool.submit(self._assist)
-
-    def _assist(self) -> None:
-        self._board.assist()
-        self._awake.pop()
+    def _help(self, bell: threading.Lock) -> None:
+        while bell.acquire():
+            self._board.assist()
 
 
-crew = cache(Crew)
+def crew() -> Crew:
+    with building:
+        return _crew()
+
+
+_crew = cache(Crew)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=crew.cache_clear)  # threads do not survive a fork
+    os.register_at_fork(after_in_child=_crew.cache_clear)  # threads do not survive a fork

@@ -37,7 +37,7 @@ def check_destinations(
                 raise DestinationError(
                     f"{destination}: the destination {relation} {source}; choose another"
                 )
-        if identity and identity in map(_identity, _folders_around([Path("any")])):
+        if place.is_dir() and Path.cwd().is_relative_to(place):
             raise DestinationError(f"{destination}: holds the current folder; choose another")
         if identity and not (place.is_file() or place.is_dir()):
             raise DestinationError(f"{destination}: not a regular file; choose another destination")

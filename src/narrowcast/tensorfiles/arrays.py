@@ -147,11 +147,9 @@ def _dtype(piece: Tensor | Converted) -> np.dtype[Any]:
 
 
 def _read(piece: Tensor | Converted) -> Array:
-    return (
-        piece.read()
-        if isinstance(piece, Converted)
-        else fill(np.empty(piece.shape, _dtype(piece)), piece)
-    )
+    if isinstance(piece, Converted):
+        return piece.read()
+    return fill(np.empty(piece.shape, _dtype(piece)), piece)
 
 
 def _fill(out: Array, tensor: Tensor, to: object, order: Layout, mode: Mode) -> Array:

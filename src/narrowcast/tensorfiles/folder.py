@@ -113,7 +113,9 @@ def _walk(
         name = inner / entry.name
         if entry.name in BOOKKEEPING or entry.name.startswith(STAGING_PREFIX):
             continue
-        if entry.is_file(follow_symlinks=False) or member(folder, str(name), folder).is_file():
+        if not (entry.is_file(follow_symlinks=False) or entry.is_dir(follow_symlinks=False)):
+            member(folder, str(name), folder)
+        if entry.is_file():
             yield name, True
         else:
             yield name, False

@@ -79,7 +79,7 @@ def _misfit(tensor: Tensor, fit: Fit, rules: Rules) -> RangeError:
     target = rules.wanted(tensor)
     assert target and tensor.format
     if overflows(fit, target, rules.options):
-        cause = f"values up to {fit.peak:g} overflow {target}, which ends at {target.max:g}"
+        cause = f"values overflow {target}, which ends at {target.max:g}"
         return RangeError(f"{cause}; choose a wider type, or --overflow saturate or ieee")
     cause = objection(fit, tensor.format, target, rules.options)
     return RangeError(f"{cause}; choose a wider type, or accept the loss with --force '*'")
