@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Decision:
     """The type given to one stored tensor, one type variable of a node, or one input or output."""
 

@@ -42,7 +42,11 @@ def test_the_summary_says_what_was_done():
 
 @pytest.mark.parametrize(
     ("options", "name"),
-    [("--to BF16", "m.bf16.onnx"), ("--to half --to int32", "m.fp16-int32.onnx")],
+    [
+        ("--to BF16", "m.bf16.onnx"),
+        ("-o new/", "new/m.fp16.onnx"),
+        ("--to half --to int32", "m.fp16-int32.onnx"),
+    ],
 )
 def test_default_names(folder, options, name):
     assert narrowcast(f"convert m.onnx {options}").exit_code == 0

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from narrowcast.api.arguments import Inputs, PathLike, refuse_foreign, samples
-from narrowcast.api.formats import ONNX, TENSORS, handler_of
+from narrowcast.api.formats import ONNX, TENSORS, TOSA, handler_of
 from narrowcast.api.reporting import ReportFile
 from narrowcast.api.tensor_comparison import compare_tensors
 from narrowcast.errors import UsageError
@@ -36,7 +36,8 @@ def compare(
 ) -> Comparison:
     """Measure how far `b` is from the reference `a`.
 
-    Two ONNX models are run and their outputs compared; anything else is compared tensor by tensor.
+    Two ONNX models are run and their outputs compared, and so are two TOSA graphs with `inputs`.
+    Anything else is compared tensor by tensor.
     A difference past the tolerance is a result, not an error: see `Comparison.passed`.
     """
     options = Options(
@@ -58,6 +59,11 @@ def compare(
 
             refuse_foreign(options, ONNX)
             result = compare_models(sides[0], sides[1], replace(options, trace=report_file.is_page))
+        elif handlers == [TOSA, TOSA] and options.inputs:
+            from narrowcast.tosa.comparison import compare_graphs
+
+            refuse_foreign(options, TOSA)
+            result = compare_graphs(sides[0], sides[1], options)
         elif len(paths) == len(sides):
             refuse_foreign(options, TENSORS, allowed={"tolerance"})
             first, second = (handler.module.tensors(path, options) for path, handler in paths)

@@ -101,7 +101,7 @@ def convert(
             executor=executor,
             progress=progress,
         )
-        return _run(src, None if dst is None else Path(dst), options, settings, report)
+        return _run(src, dst, options, settings, report)
 
 
 def _replayed(asked: dict[str, Any], planned: dict[str, Any], plan: Path) -> dict[str, Any]:
@@ -113,13 +113,20 @@ def _replayed(asked: dict[str, Any], planned: dict[str, Any], plan: Path) -> dic
 
 
 def _run(
-    src: Any, dst: Path | None, options: Options, settings: dict[str, Any], path: PathLike | None
+    src: Any,
+    named: PathLike | None,
+    options: Options,
+    settings: dict[str, Any],
+    path: PathLike | None,
 ) -> Report:
     source = Path(src) if isinstance(src, str | os.PathLike) else None
     handler = handler_of(source) if source else ONNX
     refuse_foreign(options, handler)
+    dst = None if named is None else Path(named)
     if source and not dst:
         dst = default_destination(source, handler, _label(options))
+    elif source and dst and source.is_file() and str(named).endswith(("/", os.sep)):
+        dst /= default_destination(source, handler, _label(options)).name
     if dst:
         _refuse_other_format(handler, dst)
     report_file = ReportFile.at(path, _protected(handler, source, dst, path), options.overwrite)

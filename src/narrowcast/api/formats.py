@@ -8,6 +8,7 @@ from typing import Protocol, cast
 from narrowcast.errors import InputError, MissingFileError
 from narrowcast.options import Options
 from narrowcast.results import Report
+from narrowcast.storage.parampair import existing_pair, pair_of
 from narrowcast.storage.paths import refuse_pointer
 from narrowcast.storage.tensor import Tensor
 
@@ -34,9 +35,7 @@ GRAPH_OPTIONS = frozenset({"inputs", "tolerance", "io", "keep_op", "plan"})
 ONNX = Handler("ONNX models", "onnx", (".onnx",), GRAPH_OPTIONS | {"provider"})
 TOSA = Handler("TOSA graphs", "tosa", (".tosa",), GRAPH_OPTIONS | {"accumulate"})
 PNNX = Handler("pnnx models", "pnnx", (".pnnx.param", ".pnnx.bin"), frozenset({"io", "keep_op"}))
-NCNN = Handler(
-    "ncnn models", "ncnn", (".ncnn.param", ".ncnn.bin", ".param"), frozenset({"keep_op"})
-)
+NCNN = Handler("ncnn models", "ncnn", (".ncnn.param", ".ncnn.bin"), frozenset({"keep_op"}))
 TENSORS = Handler(
     "tensor files",
     "tensorfiles",
@@ -63,12 +62,20 @@ def handler_of(path: Path) -> Handler:
     refuse_pointer(path)
     if path.suffix.lower() in PICKLES:
         raise InputError(f"{path}: a pickle, which is never loaded; save it as safetensors")
-    paired = path.suffix.lower() == ".bin" and path.with_suffix(".param").exists()
-    handler = handler_named(path) or (NCNN if paired else TENSORS)
+
     # A model without weights has an empty .bin.
     if not path.stat().st_size and path.suffix.lower() != ".bin":
         raise InputError(f"{path}: the file is empty")
-    return handler
+    return handler_named(path) or _handler_of_pair(path) or TENSORS
+
+
+def _handler_of_pair(path: Path) -> Handler | None:
+    """A plain `m.param` with `m.bin` may be either format. pnnx keeps its weights in a ZIP."""
+    suffix = path.suffix.lower()
+    if suffix != ".param" and not (suffix == ".bin" and pair_of(path).param.exists()):
+        return None
+    with existing_pair(path).bin.open("rb") as file:
+        return PNNX if file.read(4) == b"PK\x03\x04" else NCNN
 
 
 def default_destination(source: Path, handler: Handler, label: str) -> Path:

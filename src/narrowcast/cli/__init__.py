@@ -1,5 +1,6 @@
 """The `narrowcast` command. Each subcommand imports the library only when it runs."""
 
+import atexit
 import gc
 import io
 import signal
@@ -39,6 +40,7 @@ def commands() -> None:
 
 def main() -> None:
     gc.set_threshold(100_000)  # a graph is many objects that all live on, so looking is wasted
+    atexit.register(gc.freeze)  # spares the collections at exit
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not suit the terminal

@@ -1,8 +1,9 @@
 """Running plans for an ONNX model, for the verifier."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 
 import psutil
 
@@ -14,14 +15,21 @@ from narrowcast.onnx.description import Description
 from narrowcast.onnx.editor import Editor
 from narrowcast.onnx.model import Model, as_buffer
 from narrowcast.onnx.reference import Key, Reference, key_of
-from narrowcast.onnx.runtime import RunFailure
 from narrowcast.onnx.trial import HALVES, Result, Trial, for_trials
+from narrowcast.precision.bench import CannotRun
 from narrowcast.precision.graph import Value
 from narrowcast.precision.metrics import severity
 from narrowcast.precision.plan import Plan
-from narrowcast.precision.verification import CannotRun
 from narrowcast.results import Difference
 from narrowcast.storage.pieces import Converted
+
+MEMORY = 1.25  # times the size of the weights
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def _free_memory() -> float:
+    limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else "max"
+    return min(psutil.virtual_memory().available, math.inf if limit == "max" else int(limit))
 
 
 class OnnxBench:
@@ -29,12 +37,9 @@ class OnnxBench:
 
     def __init__(self, description: Description, original: Model | None) -> None:
         self.description, options = description, description.graph.options
-        stored = (value.tensor for value in description.graph.stored if value.tensor)
-        needed = sum(tensor.nbytes for tensor in stored) * 1.25
-        if needed > psutil.virtual_memory().available:
-            raise CannotRun(
-                f"running the model needs about {needed / 2**30:.0f} GiB of free memory"
-            )
+        needed = MEMORY * sum(v.tensor.nbytes for v in description.graph.stored if v.tensor)
+        if needed > _free_memory():
+            raise CannotRun(f"running the model needs about {needed / 2**30:.1f} GiB of memory")
         # Rounding that the conversion does away with is no part of what the result should match.
         rounded = [row for row in HALVES if options.weights_only or not options.target_of(row)]
         self.reference = Reference(description.model, options, rounded)
@@ -47,36 +52,40 @@ class OnnxBench:
         self._converted: dict[int, memoryview] = {}  # by the identity of the graph's Tensor
         self._last: tuple[Plan, Description] | None = None
 
-    def emulated(self, plan: Plan) -> list[Difference]:
+    def emulated(self, plan: Plan, batches: Sequence[int]) -> list[list[Difference]]:
         try:
-            return self.reference.differences(self.reference.trial(self._candidate(plan)))
-        except RunFailure as error:
-            return self._failed(error)
+            trial = self.reference.trial(self._candidate(plan))
+            return [self.reference.differences(trial, batch) for batch in batches]
+        except CannotRun as error:
+            return [self._failed(error)] * len(batches)
 
-    def plain(self, plan: Plan) -> list[Difference]:
+    def plain(self, plan: Plan, batches: Sequence[int]) -> list[list[Difference]]:
         candidate = self._candidate(plan)
         if any(unit.source is BFLOAT16 for unit in candidate.graph.units):
-            return []  # the CPU provider has hardly any kernels for it
+            return [[]] * len(batches)  # the CPU provider has hardly any kernels for it
         try:
             trial = self.reference.trial(candidate, rounded=None, optimize=True)
-            found = self.reference.differences(trial)
-            # The original's own plain run may stray as far from the reference.
-            if severity(found) > self.reference.options.allowed_error / 2 and self._plain_results:
-                found = self.reference.differences(trial, self._plain_results)
-            return found
-        except RunFailure as error:
-            return self._failed(error) if self._plain_results else []
+            return [self._plain_differences(trial, batch) for batch in batches]
+        except CannotRun as error:
+            return [self._failed(error) if self._plain_results else []] * len(batches)
 
-    def local_errors(self, plan: Plan) -> Mapping[Value, float]:
-        return self._by_value(self.reference.local_errors(self._candidate(plan)))
+    def local_errors(self, plan: Plan, batch: int) -> Mapping[Value, float]:
+        return self._by_value(self.reference.local_errors(self._candidate(plan), batch))
+
+    def _plain_differences(self, trial: Trial, batch: int) -> list[Difference]:
+        found = self.reference.differences(trial, batch)
+        # The original's own plain run may stray as far from the reference.
+        if severity(found) > self.reference.options.allowed_error / 2 and self._plain_results:
+            return self.reference.differences(trial, batch, self._plain_results[batch])
+        return found
 
     def _require_same_results(self, original: Model) -> None:
         reference = self.reference
         functions.specialize(original)
         try:
             trial = reference.trial(for_trials(original), rounded=reference.rounded)
-            error = severity(reference.differences(trial))
-        except RunFailure as failure:
+            error = severity(reference.differences(trial, 0))
+        except CannotRun as failure:
             raise CannotRun(f"{original.name} does not run: {failure}") from failure
         if error > reference.options.allowed_error / 10:
             cause = "raising its opset for bfloat16 changes its results"
@@ -89,7 +98,7 @@ class OnnxBench:
         try:
             trial = Trial(reference.description, None, choosers=reference.choosers, optimize=True)
             return [trial.run(feeds, None, reference.patience) for feeds in reference.batches]
-        except RunFailure:
+        except CannotRun:
             return None
 
     def _candidate(self, plan: Plan) -> Description:
@@ -110,6 +119,6 @@ class OnnxBench:
         keys = ((value, key_of(self.description, value)) for value in self.description.made)
         return {value: figures[key] for value, key in keys if key in figures}
 
-    def _failed(self, error: RunFailure) -> list[Difference]:
+    def _failed(self, error: CannotRun) -> list[Difference]:
         name = self.description.graph.outputs[0].value.name
         return [Difference(name, math.inf, problem=f"does not run: {error}")]

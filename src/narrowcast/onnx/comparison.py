@@ -1,24 +1,24 @@
 """Comparing the outputs of two models."""
 
-from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from onnx import ModelProto
 
 from narrowcast.errors import InputError
-from narrowcast.numeric.formats import BFLOAT16
 from narrowcast.onnx import functions
 from narrowcast.onnx.description import Description
 from narrowcast.onnx.model import Model
 from narrowcast.onnx.reader import read
-from narrowcast.onnx.reference import Reference, key_of
-from narrowcast.onnx.runtime import RunFailure, provider_named
+from narrowcast.onnx.reference import Key, Reference, key_of
+from narrowcast.onnx.runtime import provider_named
 from narrowcast.onnx.tidying import tidy
 from narrowcast.onnx.trial import HALVES, for_trials
-from narrowcast.options import DEFAULT_TOLERANCES, Options
+from narrowcast.options import Options
 from narrowcast.precision.analysis import is_float
-from narrowcast.precision.metrics import severity
-from narrowcast.precision.verification import CannotRun
+from narrowcast.precision.bench import CannotRun
+from narrowcast.precision.metrics import severity, worst_by_name
+from narrowcast.precision.weights import tolerance_for
 from narrowcast.results import Comparison, TracePoint
 
 
@@ -30,23 +30,25 @@ def compare_models(a: Path | ModelProto, b: Path | ModelProto, options: Options)
     )
     try:
         reference = Reference(first, options, HALVES)
-        _require_same_interface(reference.description, second)
-        differences = reference.differences(reference.trial(second, **settings))
     except CannotRun as cause:
         raise InputError(str(cause)) from cause
-    except RunFailure as cause:
+    _require_same_interface(reference.description, second)
+    try:
+        trial = reference.trial(second, **settings)
+        runs = [reference.differences(trial, batch) for batch in range(len(reference.batches))]
+    except CannotRun as cause:
         raise InputError(f"{second.model.name} does not run: {cause}") from cause
+    differences = worst_by_name(chain(*runs))
     units = (*reference.description.graph.units, *second.graph.units)
-    if options.tolerance is None and any(unit.source is BFLOAT16 for unit in units):
-        options = replace(options, tolerance=DEFAULT_TOLERANCES[BFLOAT16])
-    passed = severity(differences) <= options.allowed_error
+    tolerance = tolerance_for((unit.source for unit in units), options)
     how = f"on {provider}" if provider else "with 16-bit rounding emulated"
-    result = Comparison(None, None, options.allowed_error, differences, passed)
+    result = Comparison(None, None, tolerance, differences, severity(differences) <= tolerance)
     result.method = f"{how}, on {reference.inputs} inputs"
-    if options.trace or not passed:
-        result.trace = _trace(reference, second, settings)
-    if not passed:
-        result.first_divergence = _first_divergence(result.trace, result.tolerance)
+    if options.trace or not result.passed:
+        errors = reference.local_errors(second, runs.index(max(runs, key=severity)), **settings)
+        result.trace = _trace(reference, second, errors)
+    if not result.passed:
+        result.first_divergence = _first_divergence(result.trace, tolerance)
     return result
 
 
@@ -66,10 +68,8 @@ def _require_same_interface(first: Description, second: Description) -> None:
         raise InputError(f"{second.model.name}: has {counts[1]} outputs, the other {counts[0]}")
 
 
-def _trace(
-    reference: Reference, second: Description, settings: dict[str, object]
-) -> list[TracePoint]:
-    peaks, errors = reference.peaks(), reference.local_errors(second, **settings)
+def _trace(reference: Reference, second: Description, errors: dict[Key, float]) -> list[TracePoint]:
+    peaks = reference.peaks()
     theirs = {key_of(second, value): value for value in second.made}
     points = []
     for node in reference.description.graph.nodes:

@@ -15,7 +15,8 @@ from narrowcast.onnx.opset import upgraded
 from narrowcast.onnx.reader import read
 from narrowcast.onnx.tidying import tidy
 from narrowcast.options import Options
-from narrowcast.precision.verification import Bench, decide
+from narrowcast.precision.bench import Bench
+from narrowcast.precision.verification import decide
 from narrowcast.results import Report
 from narrowcast.storage.output import check_destinations
 

@@ -9,9 +9,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 from narrowcast.errors import InputError
 from narrowcast.onnx.description import Description
+from narrowcast.precision.bench import CannotRun
 from narrowcast.precision.metrics import Array
 from narrowcast.precision.samples import Input
-from narrowcast.precision.verification import CannotRun
 
 TEST_INPUT = re.compile(r"input_(\d+)\.pb", re.IGNORECASE)
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection
-from functools import cached_property
+from itertools import count
 from typing import Any, Literal
 
 import numpy as np
@@ -13,17 +13,16 @@ from narrowcast.onnx.description import Description
 from narrowcast.onnx.inputs import model_inputs, read_test_data
 from narrowcast.onnx.model import Model
 from narrowcast.onnx.probes import only_rearranged
-from narrowcast.onnx.runtime import Endless, RunFailure
 from narrowcast.onnx.trial import Result, Trial, for_trials
 from narrowcast.options import Options
-from narrowcast.precision import made_up
+from narrowcast.precision.bench import CannotRun, Endless, finite_peak, nan_share, run_on_made_up
 from narrowcast.precision.graph import Node, Value
-from narrowcast.precision.metrics import Array, difference, worst_by_name
+from narrowcast.precision.made_up import BATCHES
+from narrowcast.precision.metrics import Array, difference
 from narrowcast.precision.samples import Feeds, Input, read_samples
-from narrowcast.precision.verification import CannotRun
 from narrowcast.results import Difference
 
-# A made-up input, or rounding, may send a loop on for ever.
+# Time limits, for models with loops.
 LOOP_SECONDS = 5
 WEIGHTS_PER_SECOND = 1e6  # larger models get more time
 PATIENCE = 20  # times the reference's time, for a converted model
@@ -50,48 +49,31 @@ class Reference:
                 cause = f"{model.name} does not run on the given inputs"
                 if not given:
                     cause = f"{model.name} takes no made-up inputs, so it needs --inputs"
-                runs = self._run(trial, given) if given else self._run_made_up(trial, wanted)
-            except RunFailure as error:
+                runs = self._run(trial, wanted, given)
+            except CannotRun as error:
                 if isinstance(error, Endless) or not peaks:
                     raise CannotRun(f"{cause}: {error}") from error
             else:
                 break
         self.batches, self.results = [feeds for feeds, _ in runs], [result for _, result in runs]
-        if all(map(_only_nan, self.results)):
+        if all(nan_share(x) == 1 for result in self.results for x in result.outputs.values()):
             raise CannotRun(f"{model.name} gives nothing but NaN on the {self.inputs} inputs")
 
-    def _run(self, trial: Trial, batches: list[Feeds], seconds: float | None = None) -> list[Run]:
-        runs = []
-        for number, feeds in enumerate(batches):
-            self.options.progress("Running the original", number, len(batches))
-            start = time.perf_counter()
-            runs.append((feeds, trial.run(feeds, None, seconds)))
-            self.seconds = max(self.seconds, time.perf_counter() - start)
-        return runs
-
-    def _run_made_up(self, trial: Trial, wanted: list[Input]) -> list[Run]:
-        """The first inputs that the model takes, or the next if those give NaN."""
+    def _run(self, trial: Trial, wanted: list[Input], given: list[Feeds]) -> list[Run]:
         weights = sum(v.tensor.count for v in self.description.graph.stored if v.tensor)
-        seconds = LOOP_SECONDS + weights / WEIGHTS_PER_SECOND if self.loops else None
-        with_nan: list[Run] = []
-        failures = []
-        for batches in made_up.attempts(wanted):
-            runs = []
-            for feeds in batches:
-                try:
-                    runs += self._run(trial, [feeds], seconds)
-                except Endless:
-                    raise
-                except RunFailure as error:
-                    failures.append(error)
-            if runs and not any(_has_nan(result) for _, result in runs):
-                return runs
-            if runs and with_nan:
-                break
-            with_nan = with_nan or runs
-        if not with_nan:
-            raise failures[0] if failures else RunFailure("they would be too large")
-        return with_nan
+        limit = LOOP_SECONDS + weights / WEIGHTS_PER_SECOND if self.loops and not given else None
+        numbers = count()
+
+        def run(feeds: Feeds) -> Result:
+            self.options.progress("Running the original", next(numbers), len(given) or BATCHES)
+            start = time.perf_counter()
+            result = trial.run(feeds, None, limit)
+            self.seconds = max(self.seconds, time.perf_counter() - start)
+            return result
+
+        if given:
+            return [(feeds, run(feeds)) for feeds in given]
+        return run_on_made_up(wanted, run, lambda result: result.outputs.values())
 
     def peaks(self) -> dict[Key, float]:
         """The largest finite magnitude of each float value, input and output."""
@@ -104,7 +86,7 @@ class Reference:
             }
             for value, array in seen.items():
                 if value.format and isinstance(array, np.ndarray):
-                    found[value] = max(found.get(value, 0.0), _peak(array))
+                    found[value] = max(found.get(value, 0.0), finite_peak(array))
         for value in graph.values():
             if value.node and only_rearranged(value) and value.node.data[0] in found:
                 found.setdefault(value, found[value.node.data[0]])
@@ -116,43 +98,36 @@ class Reference:
         alike = list(map(_outline, theirs)) == list(map(_outline, self.choosers))
         return Trial(other, choosers=theirs if alike else (), follow=True, **settings)
 
-    def differences(self, trial: Trial, expected: list[Result] | None = None) -> list[Difference]:
-        found = []
+    def differences(
+        self, trial: Trial, batch: int, expected: Result | None = None
+    ) -> list[Difference]:
+        wanted = expected or self.results[batch]
+        got = trial.run(self.batches[batch], wanted, self.patience)
+        names = wanted.outputs if wanted.outputs.keys() <= got.outputs.keys() else got.outputs
+        outputs = zip(
+            wanted.outputs, map(got.outputs.get, names), wanted.outputs.values(), strict=False
+        )
         labels = [f"{node.name} (scores)" for node in self.choosers for _ in scores(node)]
-        for feeds, wanted in zip(self.batches, expected or self.results, strict=True):
-            got = trial.run(feeds, wanted, self.patience)
-            names = wanted.outputs if wanted.outputs.keys() <= got.outputs.keys() else got.outputs
-            pairs = zip(names, wanted.outputs.items(), strict=False)
-            found += [difference(name, got.outputs[theirs], x) for theirs, (name, x) in pairs]
-            found += [
-                difference(*triple)
-                for triple in zip(labels, got.scores, wanted.scores, strict=False)
-            ]
-        return worst_by_name(found)
+        chosen_by = zip(labels, got.scores, wanted.scores, strict=False)
+        return [difference(*triple) for triple in (*outputs, *chosen_by)]
 
     @property
     def patience(self) -> float | None:
         return LOOP_SECONDS + PATIENCE * self.seconds if self.loops else None
 
-    def local_errors(self, other: Description, **settings: Any) -> dict[Key, float]:
+    def local_errors(self, other: Description, batch: int, **settings: Any) -> dict[Key, float]:
         """The relative error of each inner value that has the same name in both models."""
+
+        def samples(trial: Trial) -> dict[Key, Array]:
+            probed = trial.run(self.batches[batch], self.results[batch], self.patience).probed
+            return {key_of(trial.description, value): probed[value] for value in probed}
+
         try:
-            ours = self._samples
-            theirs = self._sampled(other, self.trial(other, sampled=True, **settings))
-        except RunFailure:
+            ours = samples(Trial(self.description, self.rounded, sampled=True))
+            theirs = samples(self.trial(other, sampled=True, **settings))
+        except CannotRun:
             return {}
         return {key: _local_error(theirs[key], ours[key]) for key in ours if key in theirs}
-
-    @cached_property
-    def _samples(self) -> dict[Key, Array]:
-        trial = Trial(self.description, self.rounded, sampled=True)
-        return self._sampled(self.description, trial)
-
-    def _sampled(self, description: Description, trial: Trial) -> dict[Key, Array]:
-        pairs = zip(self.batches, self.results, strict=True)
-        runs = [trial.run(feeds, result, self.patience).probed for feeds, result in pairs]
-        found = {value: np.concatenate([run[value] for run in runs]) for value in runs[0]}
-        return {key_of(description, value): numbers for value, numbers in found.items()}
 
 
 def key_of(description: Description, value: Value) -> Key:
@@ -161,23 +136,6 @@ def key_of(description: Description, value: Value) -> Key:
 
 def _outline(node: Node) -> tuple[str, int, int]:
     return node.op, len(scores(node)), len(results(node))
-
-
-def _is_float_array(output: object) -> bool:
-    return isinstance(output, np.ndarray) and output.dtype.kind == "f" and output.size > 0
-
-
-def _has_nan(result: Result) -> bool:
-    return any(_is_float_array(x) and np.isnan(x).any() for x in result.outputs.values())
-
-
-def _only_nan(result: Result) -> bool:
-    return all(_is_float_array(x) and np.isnan(x).all() for x in result.outputs.values())
-
-
-def _peak(array: Array) -> float:
-    sizes = np.abs(array.astype(np.float64))
-    return float(sizes.max(initial=0, where=np.isfinite(sizes)))
 
 
 def _local_error(got: Array, expected: Array) -> float:

@@ -14,24 +14,24 @@ from onnx import GraphProto, TensorProto, helper
 
 from narrowcast.errors import UsageError
 from narrowcast.onnx.model import MARKER, Model, as_buffer, inline, named_tensors, nested
+from narrowcast.precision.bench import CannotRun, Endless
 from narrowcast.precision.metrics import Array
 from narrowcast.storage.pieces import size_of
 from narrowcast.storage.tensor import Extent
 
 CPU = "CPUExecutionProvider"
 SILENT = 4  # onnxruntime's log level for fatal errors only
+NO_MEMORY = re.compile(
+    "bad_alloc|Failed to allocate|Cannot allocate|pthread_create|start new thread"
+)
 NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(?:cc|h):\d+ .*?\)(?: const)? ")
 
 
-class RunFailure(Exception):
-    """onnxruntime refused a model or its inputs."""
-
-    def __init__(self, cause: object) -> None:
-        super().__init__(" ".join(NOISE.sub("", str(cause)).split())[:400] or "out of memory")
-
-
-class Endless(RunFailure):
-    """A run took too long."""
+def _failure(error: Exception) -> Exception:
+    """What to raise for one of onnxruntime's errors, which have no common base."""
+    if isinstance(error, MemoryError) or NO_MEMORY.search(str(error)):
+        return MemoryError()
+    return CannotRun(" ".join(NOISE.sub("", str(error)).split())[:400])
 
 
 def provider_named(name: str) -> str:
@@ -59,23 +59,25 @@ class Session:
         try:
             skeleton = model.proto.SerializeToString()
             self._session = ort.InferenceSession(skeleton, settings, [provider], enable_fallback=0)
-        except Exception as error:  # its errors have no common base
-            raise RunFailure(error) from error
+        except Exception as error:
+            raise _failure(error) from error
         if provider not in self._session.get_providers():
-            raise RunFailure(f"{provider} did not start")
+            raise CannotRun(f"{provider} did not start")
 
     def run(self, feeds: Mapping[str, Array], seconds: float | None = None) -> dict[str, Any]:
         """A loop may never end, so the run can be stopped by Ctrl-C, or after `seconds`."""
         names, control = [output.name for output in self._session.get_outputs()], ort.RunOptions()
         control.log_severity_level = SILENT
         with ThreadPoolExecutor(1) as thread:
-            running = thread.submit(self._session.run, names, {**feeds, **self.weights}, control)
             try:
+                running = thread.submit(
+                    self._session.run, names, {**feeds, **self.weights}, control
+                )
                 return dict(zip(names, running.result(seconds), strict=True))
             except TimeoutError:
                 raise Endless(f"no result after {seconds:.0f} s") from None
             except Exception as error:
-                raise RunFailure(error) from error
+                raise _failure(error) from error
             finally:
                 control.terminate = True
 
@@ -86,7 +88,10 @@ def _hoist_weights(model: Model) -> dict[str, Any]:
 
     @cache  # each mapping holds a file descriptor, and a model has more weights than those
     def mapped(path: Path) -> memoryview:
-        return as_buffer(Extent(path, 0, path.stat().st_size))
+        try:
+            return as_buffer(Extent(path, 0, path.stat().st_size))
+        except OSError as error:
+            raise _failure(error) from error
 
     def hoist(tensor: TensorProto, name: str) -> bool:
         payload = model.payload(tensor)

@@ -2,13 +2,13 @@
 
 Rounding errors from different places add up roughly as squares. So a group of nodes is measured
 alone, with the rest of the model wide, and the groups that matter are halved until keeping the
-worst ones wide is cheap.
+worst ones wide is cheap. Groups are measured on the worst batch, and the choice on all.
 """
 
 import math
 import time
 from bisect import bisect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -17,6 +17,7 @@ from narrowcast.precision.analysis import CARRIERS, Origin
 from narrowcast.precision.graph import Node, Unit, Value
 from narrowcast.precision.plan import Plan, is_heavy
 from narrowcast.precision.planner import Planner
+from narrowcast.precision.trials import Trials
 from narrowcast.precision.wishes import with_weights
 
 # Errors are shares of the tolerance. Unseen inputs do worse than the samples, hence the margins.
@@ -44,10 +45,8 @@ class Group:
 
 
 class Search:
-    """`error` runs a plan, and returns its error as a share of the tolerance."""
-
-    def __init__(self, planner: Planner, start: Plan, error: Callable[[Plan], float]) -> None:
-        self.planner, self.start, self._error = planner, start, error
+    def __init__(self, planner: Planner, start: Plan, trials: Trials) -> None:
+        self.planner, self.start, self.trials = planner, start, trials
         self.runs, self._started = 0, time.monotonic()
         inner = [unit for unit in planner.graph.units if unit.kind in ("node", "tensor")]
         ends = {unit.root for unit in planner.graph.units if unit.kind in ("input", "output")}
@@ -72,13 +71,13 @@ class Search:
         owned = ((node, self.open.intersection(with_weights([node]))) for node in nodes)
         return {node: units for node, units in owned if units}
 
-    def run(self, local_errors: Callable[[Plan], Mapping[Value, float]]) -> Plan:
+    def run(self) -> Plan:
         """The cheapest plan found that is within the margin, or else the most accurate one."""
-        error = self._error(self.start)
+        error = self.trials.error(self.start)
         if error <= min(GOOD_ENOUGH, self._margin([])) or not self.units or self._is_futile(error):
             return self.start
         groups = [self._group(list(self.units), _squared(error))]
-        if suspects := self._suspects(local_errors(self.start)):
+        if suspects := self._suspects(self.trials.local_errors(self.start)):
             groups = self._split(groups[0], suspects)
         while self.runs < SEARCH_RUNS and self._has_time():
             divisible = list(filter(self._worth_splitting, self._enough(groups, AIM)))
@@ -93,16 +92,16 @@ class Search:
         """What is forced, or a narrow interface, may cause an error that no pin removes."""
         if not (self.planner.forced or self.planner.graph.options.io == "convert"):
             return False
-        floor = self._error(self._pinning(self.open))
+        floor = self.trials.error(self._pinning(self.open))
         return floor > 1 or (error <= 1 and floor > 0.8 * error)
 
     def _has_time(self) -> bool:
         return time.monotonic() - self._started < REFINING_SECONDS
 
-    def _measure(self, plan: Plan) -> float:
+    def _measure(self, plan: Plan, batch: int | None = None) -> float:
         self.runs += 1
         self.planner.graph.options.progress("Repairing", self.runs, SEARCH_RUNS + RELEASE_RUNS + 2)
-        return self._error(plan)
+        return self.trials.error(plan, batch)
 
     def _pinning(self, units: Iterable[Unit]) -> Plan:
         return self.planner.plan(dict.fromkeys(units, REASON))
@@ -122,9 +121,8 @@ class Search:
         units = self._units_of(nodes)
         if energy is None:
             others = dict.fromkeys(self.open - units, REASON)
-            energy = _squared(
-                self._measure(replace(self.start, kept={**self.start.kept, **others}))
-            )
+            alone = replace(self.start, kept={**self.start.kept, **others})
+            energy = _squared(self._measure(alone, self.trials.worst_batch(self.start)))
         return Group(nodes, self._cost(units), energy)
 
     def _split(self, group: Group, part: set[Node]) -> list[Group]:
@@ -183,7 +181,7 @@ class Search:
         """Try the choice for real, and widen it until it holds."""
         chosen = self._choose(groups)
         left = [group for group in _ranked(groups) if group not in chosen]
-        best, least, step = self.start, self._error(self.start), 1
+        best, least, step = self.start, self.trials.error(self.start), 1
         while True:
             pins = self._units_of(n for group in chosen for n in group.nodes) if left else self.open
             error = self._measure(plan := self._pinning(pins))

@@ -2,41 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal, Protocol
 
 from narrowcast.errors import InputError, ToleranceError
 from narrowcast.options import Options
+from narrowcast.precision.bench import Bench, CannotRun
 from narrowcast.precision.graph import Graph, Value
-from narrowcast.precision.metrics import severity, worst_by_name
+from narrowcast.precision.metrics import severity
 from narrowcast.precision.plan import Plan
 from narrowcast.precision.planner import Planner
 from narrowcast.precision.repair import Search
+from narrowcast.precision.trials import Trials
 from narrowcast.precision.weights import listed
 from narrowcast.results import Difference, Report, TracePoint, Verification
 
 HEADROOM = {"given": 4, "made-up": 8}
 ALMOST_NOTHING = 0.05
-
-
-class CannotRun(Exception):
-    """The original model does not run here. The message says why."""
-
-
-class Bench(Protocol):
-    """A file format's way to run plans. Making one runs the original model."""
-
-    inputs: Literal["given", "made-up"]
-    batches: int
-    peaks: Mapping[Value, float] | None  # None if the runtime does not show inner values
-
-    def emulated(self, plan: Plan) -> list[Difference]:
-        """Run with real rounding after every operator."""
-
-    def plain(self, plan: Plan) -> list[Difference]:
-        """Run as users would. Empty if that is no different, or not possible."""
-
-    def local_errors(self, plan: Plan) -> Mapping[Value, float]:
-        """The relative error of inner values, as far as the runtime shows them."""
 
 
 @dataclass(frozen=True)
@@ -63,51 +43,31 @@ def decide(graph: Graph, open_bench: Callable[[], Bench]) -> Outcome:
     if options.verify:
         try:
             bench = open_bench()
-        except CannotRun as cause:
-            if options.inputs:
-                advice = "without --inputs it is converted by static rules"
-                raise InputError(f"{cause}; {advice}") from cause
-            skipped = str(cause)
-        else:
             return _verified(Planner(graph, bench.peaks, HEADROOM[bench.inputs]), bench)
+        except (CannotRun, MemoryError) as cause:
+            skipped = (
+                "too little memory to run the model"
+                if isinstance(cause, MemoryError)
+                else str(cause)
+            )
+        if options.inputs:
+            raise InputError(f"{skipped}; without --inputs it is converted by static rules")
     planner = Planner(graph)
     plan = planner.plan()
     verification = Verification("skipped", f"static rules only ({skipped})")
     return Outcome(plan, verification, _damage(planner, plan))
 
 
-class _Trials:
-    """Runs each distinct plan once. The plain run joins in only when it is known to matter."""
-
-    def __init__(self, bench: Bench, tolerance: float) -> None:
-        self.bench, self.tolerance, self.with_plain = bench, max(tolerance, 1e-300), False
-        self._runs: dict[tuple[object, bool], list[Difference]] = {}
-
-    def differences(self, plan: Plan, with_plain: bool = True) -> list[Difference]:
-        found = []
-        for plainly in (False, True)[: 1 + with_plain]:
-            if (key := (frozenset(plan.kept), plainly)) not in self._runs:
-                self._runs[key] = (self.bench.plain if plainly else self.bench.emulated)(plan)
-            found += self._runs[key]
-        return worst_by_name(found)
-
-    def error(self, plan: Plan) -> float:
-        return severity(self.differences(plan, self.with_plain)) / self.tolerance
-
-    def passes(self, plan: Plan) -> bool:
-        return severity(self.differences(plan)) <= self.tolerance
-
-
 def _verified(planner: Planner, bench: Bench) -> Outcome:
     options = planner.graph.options
-    trials = _Trials(bench, options.allowed_error)
+    trials = Trials(bench, options.allowed_error)
     plan = start = planner.plan()
     options.progress("Verifying", 0, 1)
     if options.plan is None:
-        plan = Search(planner, start, trials.error).run(bench.local_errors)
+        plan = Search(planner, start, trials).run()
         if trials.error(plan) <= 1 and not trials.passes(plan):
             trials.with_plain = True
-            plan = Search(planner, start, trials.error).run(bench.local_errors)
+            plan = Search(planner, start, trials).run()
     passed = trials.passes(plan)
     to_blame = not passed and _caused_by_force(planner, trials)
     plan = start if to_blame else plan
@@ -119,12 +79,12 @@ def _verified(planner: Planner, bench: Bench) -> Outcome:
         bench.batches,
         options.allowed_error,
         differences,
-        trace(plan, bench.peaks or {}, bench.local_errors(plan)) if options.trace else [],
+        trace(plan, bench.peaks or {}, trials.local_errors(plan)) if options.trace else [],
     )
     return Outcome(plan, verification, _damage(planner, plan), writable=passed or to_blame)
 
 
-def _caused_by_force(planner: Planner, trials: _Trials) -> bool:
+def _caused_by_force(planner: Planner, trials: Trials) -> bool:
     if not planner.forced:
         return False
     inner = (unit.root for unit in planner.graph.units if unit.kind in ("node", "tensor"))

@@ -5,6 +5,8 @@ import shutil
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
@@ -12,13 +14,12 @@ import numpy as np
 
 from narrowcast.numeric.formats import Format
 from narrowcast.numeric.threads import core_count
-from narrowcast.precision import made_up
 from narrowcast.precision.analysis import is_float
+from narrowcast.precision.bench import CannotRun, finite_peak, run_on_made_up
 from narrowcast.precision.graph import Node, Role, Value
-from narrowcast.precision.metrics import Array, difference, worst_by_name
+from narrowcast.precision.metrics import difference, worst_by_name
 from narrowcast.precision.plan import Plan
 from narrowcast.precision.samples import Feeds, Input, as_type, read_samples
-from narrowcast.precision.verification import CannotRun
 from narrowcast.results import Difference
 from narrowcast.tosa.apply import Rewrite
 from narrowcast.tosa.describe import Description
@@ -54,20 +55,20 @@ class ReferenceBench:
         self._feeds, self._expected = self._run_original(original)
         self.batches = len(self._feeds)
         self.peaks: Mapping[Value, float] | None = {
-            value: max(_peak(results[value.name]) for results in self._expected)
+            value: max(finite_peak(results[value.name]) for results in self._expected)
             for value in self._inner
         } | {
-            value: max(_peak(feeds[value.name]) for feeds in self._feeds)
+            value: max(finite_peak(feeds[value.name]) for feeds in self._feeds)
             for value in filter(is_float, self._interface.values)
         }
 
-    def emulated(self, plan: Plan) -> list[Difference]:
-        names = self._block.outputs
+    def emulated(self, plan: Plan, batches: Sequence[int]) -> list[list[Difference]]:
+        names, feeds = self._block.outputs, [self._feeds[batch] for batch in batches]
         try:
-            found = self._run_plan(plan, Rewrite(self._description, plan), names, self._feeds)
+            found = self._run_plan(plan, Rewrite(self._description, plan), names, feeds)
         except CannotRun as cause:
-            return [Difference(name, math.inf, problem=str(cause)) for name in names]
-        return self._differences(found, names)
+            return [[Difference(name, math.inf, problem=str(cause)) for name in names]] * len(feeds)
+        return [self._differences(got, names, n) for n, got in zip(batches, found, strict=True)]
 
     def against(self, other: Model) -> list[Difference]:
         """How far another graph's outputs are from the original's, paired in order."""
@@ -76,45 +77,40 @@ class ReferenceBench:
             raise CannotRun("its inputs or outputs are not those of the other graph")
         types = {name: format_of_tensor(theirs.tensors.get(name, {})) for name in theirs.inputs}
         found = self._run(other.table, theirs.name, theirs.outputs, types, self._feeds)
-        return self._differences(found, theirs.outputs)
+        runs = (self._differences(got, theirs.outputs, n) for n, got in enumerate(found))
+        return worst_by_name(chain(*runs))
 
-    def plain(self, plan: Plan) -> list[Difference]:
-        return []  # the reference model already rounds after every operator
+    def plain(self, plan: Plan, batches: Sequence[int]) -> list[list[Difference]]:
+        return [[]] * len(batches)  # the reference model already rounds after every operator
 
-    def local_errors(self, plan: Plan) -> Mapping[Value, float]:
+    def local_errors(self, plan: Plan, batch: int) -> Mapping[Value, float]:
         rewrite = Rewrite(self._description, plan)
         names = {value: rewrite.versions[value].name for value in self._inner}
         try:
-            [got] = self._run_plan(plan, rewrite, list(names.values()), self._feeds[:1])
+            [got] = self._run_plan(plan, rewrite, list(names.values()), [self._feeds[batch]])
         except CannotRun:
             return {}
-        expected = self._expected[0]
+        expected = self._expected[batch]
         return {v: difference(name, got[name], expected[v.name]).error for v, name in names.items()}
 
     def _run_original(self, original: Program) -> tuple[list[Feeds], list[Results]]:
-        """On made-up inputs, prefers those that give no NaN, which leaves nothing to compare."""
-        options = self._description.graph.options
+        description, outputs = self._description, self._block.outputs
         wanted = list(map(self._input, self._interface.values))
-        given = read_samples(options.inputs, wanted)
-        if not given and sum(map(_products, self._description.graph.nodes)) > MADE_UP_PRODUCTS:
+        given = read_samples(description.graph.options.inputs, wanted)
+        if not given and sum(map(_products, description.graph.nodes)) > MADE_UP_PRODUCTS:
             raise CannotRun("the reference model would take minutes; --inputs runs it all the same")
-        outcome, failure = None, CannotRun("its inputs are too large to make up")
-        for batches in [given] if given else made_up.attempts(wanted):
-            options.progress("Running the original", 0, 1)
-            start = time.perf_counter()
-            try:
-                outcome = batches, _run_all(original, batches, None if given else MADE_UP_SECONDS)
-            except CannotRun as cause:
-                failure = CannotRun(f"{self._description.model.path}: {cause}")
-                if time.perf_counter() - start < MADE_UP_SECONDS:
-                    continue
-                break
-            self._patience = PATIENCE * (time.perf_counter() - start + 1)
-            if not any(_has_nan(got[name]) for got in outcome[1] for name in self._block.outputs):
-                break
-        if outcome is None:
-            raise failure
-        return outcome
+        description.graph.options.progress("Running the original", 0, 1)
+        start = time.perf_counter()
+        try:
+            if given:
+                runs = list(zip(given, _run_all(original, given, None), strict=True))
+            else:
+                run = partial(original.run, seconds=MADE_UP_SECONDS)
+                runs = run_on_made_up(wanted, run, lambda got: [got[name] for name in outputs])
+        except CannotRun as cause:
+            raise CannotRun(f"{description.model.path}: {cause}") from cause
+        self._patience = PATIENCE * (time.perf_counter() - start + 1)
+        return [feeds for feeds, _ in runs], [results for _, results in runs]
 
     def _input(self, value: Value) -> Input:
         code = self._description.tables.get(value, {}).get("type", 0)
@@ -151,12 +147,11 @@ class ReferenceBench:
         ]
         return _run_all(program, narrowed, self._patience)
 
-    def _differences(self, found: list[Results], names: Sequence[str]) -> list[Difference]:
-        return worst_by_name(
-            difference(name, got[theirs], expected[name])
-            for got, expected in zip(found, self._expected, strict=True)
-            for name, theirs in zip(self._block.outputs, names, strict=True)
-        )
+    def _differences(self, got: Results, names: Sequence[str], batch: int) -> list[Difference]:
+        pairs = zip(self._block.outputs, names, strict=True)
+        return [
+            difference(ours, got[theirs], self._expected[batch][ours]) for ours, theirs in pairs
+        ]
 
 
 def _run_all(program: Program, batches: list[Feeds], seconds: float | None) -> list[Results]:
@@ -175,12 +170,3 @@ def _batch(node: Node) -> int:
     """A MATMUL has a second factor for each item of the batch."""
     shape = node.data[1].shape
     return (shape[0] or 1) if shape and len(shape) == 3 else 1
-
-
-def _has_nan(values: Array) -> bool:
-    return bool(np.isnan(values).any())
-
-
-def _peak(values: Array) -> float:
-    sizes = np.abs(values.astype(np.float32))
-    return float(sizes.max(initial=0, where=np.isfinite(sizes)))

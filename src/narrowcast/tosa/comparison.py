@@ -5,8 +5,8 @@ from pathlib import Path
 
 from narrowcast.errors import InputError
 from narrowcast.options import Options
+from narrowcast.precision.bench import CannotRun
 from narrowcast.precision.metrics import severity
-from narrowcast.precision.verification import CannotRun
 from narrowcast.precision.weights import tolerance_for
 from narrowcast.results import Comparison
 from narrowcast.tosa.conversion import open_bench

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from narrowcast.errors import InputError, UsageError
 from narrowcast.numeric.formats import FLOAT16, FLOAT32
 from narrowcast.options import Options
-from narrowcast.precision.verification import CannotRun, decide
+from narrowcast.precision.bench import CannotRun
+from narrowcast.precision.verification import decide
 from narrowcast.results import Report
 from narrowcast.storage.output import staged
 from narrowcast.storage.stream import size_of, write

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from narrowcast.numeric.formats import Format
-from narrowcast.precision.verification import CannotRun
+from narrowcast.precision.bench import CannotRun, Endless
 from narrowcast.storage.stream import write
 from narrowcast.storage.tensor import Array
 from narrowcast.tosa.model import format_of_tensor
@@ -74,7 +74,7 @@ class Program:
         try:
             done = subprocess.run(command, input=b"", capture_output=True, timeout=seconds)
         except subprocess.TimeoutExpired as error:
-            raise CannotRun(f"the reference model takes more than {error.timeout:.0f} s") from None
+            raise Endless(f"the reference model takes more than {error.timeout:.0f} s") from None
         log = done.stderr.decode(errors="replace")
         if done.returncode:
             raise _failure(log)
