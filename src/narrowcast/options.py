@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy.typing as npt
 
 from narrowcast.errors import InputError, UsageError
-from narrowcast.numeric.formats import BFLOAT16, FLOAT16, FORMATS, INT64, Format, format_of
+from narrowcast.numeric.formats import BFLOAT16, FORMATS, INT64, Format, format_of
 from narrowcast.numeric.modes import Mode, Overflow, Rounding
 from narrowcast.results import Decision
 from narrowcast.storage.progress import Progress, silent
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 Sample = Path | Mapping[str, npt.ArrayLike] | npt.NDArray[Any]
 Targets = Mapping[Format, Format]  # from a source format to the one that it should become
 
-DEFAULT_TOLERANCES = {FLOAT16: 1e-2, BFLOAT16: 5e-2}
+DEFAULT_TOLERANCE, BFLOAT16_TOLERANCE = 1e-2, 5e-2
 
 
 def parse_targets(specs: Iterable[object]) -> Targets:
@@ -88,9 +88,13 @@ class Options:
 
     @property
     def allowed_error(self) -> float:
+        return self.tolerance_for(self.targets.values())
+
+    def tolerance_for(self, formats: Iterable[Format | None]) -> float:
+        """The user's tolerance, or else the one that suits the coarsest of the formats."""
         if self.tolerance is not None:
             return self.tolerance
-        return DEFAULT_TOLERANCES[BFLOAT16 if BFLOAT16 in self.targets.values() else FLOAT16]
+        return BFLOAT16_TOLERANCE if BFLOAT16 in formats else DEFAULT_TOLERANCE
 
 
 def matching(globs: Iterable[str], names: Iterable[str], option: str) -> set[str]:

@@ -95,6 +95,20 @@ def test_bad_external_data(tmp_path, entries, message):
     assert {path.name for path in tmp_path.iterdir()} == {"m.onnx", "w.bin"}
 
 
+def test_external_tensors_may_be_tied_but_not_overlap(tmp_path):
+    source = save_external(tmp_path / "m.onnx")
+    model = onnx.load(source, load_external_data=False)
+    twin = model.graph.initializer.add()
+    twin.CopyFrom(model.graph.initializer[0])
+    twin.name = "twin"
+    source.write_bytes(model.SerializeToString())
+    assert narrowcast.convert(source).verified
+    twin.dims[0], twin.external_data[-1].value = 16, "2048"
+    source.write_bytes(model.SerializeToString())
+    with pytest.raises(narrowcast.InputError, match="overlap"):
+        narrowcast.convert(source, overwrite=True)
+
+
 def test_the_data_file_is_no_destination(tmp_path):
     source = save_external(tmp_path / "m.onnx")
     (tmp_path / "link.onnx").symlink_to("w.bin")

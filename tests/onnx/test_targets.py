@@ -91,6 +91,13 @@ def test_integers_become_floats_only_where_exact(to, raw):
     assert {"q", "big", "odd"} <= kept(report).keys()
 
 
+def test_a_loop_counter_does_not_become_float16():
+    body = """y = Loop (n, on) <body = b (int64 i, bool c) => (bool d, int64 j) {
+        d = Identity(c) j = Add(i, one) }>"""
+    model = dense(body, "int64[M] y", n=np.int64(3000), on=True, one=np.int64(1))
+    assert "j" in kept(exactly(model, X, to="int64:float16"))
+
+
 def test_a_length_does_not_become_float16():
     model = dense(
         "s = Shape(x) n = Add(s, one) y = Cast <to = 1> (n)", "float[2] y", one=np.int64(1)

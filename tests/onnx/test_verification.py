@@ -30,6 +30,7 @@ from narrowcast.precision import made_up
 X = {"x": normal(4, 32)}
 GROWING = {"V": normal(32, 32, scale=200), "U": normal(32, 32, scale=1e-3)}
 OVERFLOW = "a = MatMul({}, V) b = MatMul(a, V) c = MatMul(b, U) {} = MatMul(c, U)"
+NEAR_TIES = np.tile(normal(32, 2), 16) + normal(32, 32, scale=1e-4)
 PLACES = {
     "main graph": OVERFLOW.format("h", "y"),
     "branch": f"""s = ReduceSum <keepdims=0> (x) yes = Equal(s, s)
@@ -38,7 +39,8 @@ PLACES = {
     "loop": f"""n = Constant <value_int = 2> () on = Constant <value = bool {{1}}> ()
         y = Loop (n, on, h) <body = b (int64 i, bool go, float[N,32] s)
             => (bool more, float[N,32] t) {{
-            more = Identity(go) {OVERFLOW.format("s", "r")} t = Softsign(r) }}>""",
+            more = Identity(go) {OVERFLOW.format("s", "r")} 
+            k = Constant <value_float = 0.025> () t = Mul(r, k) }}>""",
 }
 
 
@@ -94,13 +96,29 @@ def test_a_common_offset_does_not_hide_an_error():
 
 
 def test_a_near_tie_in_a_ranking_is_judged_by_its_scores():
-    weights = normal(32, 1).repeat(32, 1) + normal(32, 32, scale=1e-4)
-    weights[:, ::2] *= -1
     body = "h = MatMul(x, W) best, i = TopK(h, k) y = Gather(V, i)"
-    model = dense(body, "float[N,3,8] y", W=weights, V=normal(32, 8), k=np.array([3]))
+    model = dense(body, "float[N,3,8] y", W=NEAR_TIES, V=normal(32, 8), k=np.array([3]))
     report = narrowcast.convert(model, inputs=X)
     assert report.verified and "h" not in kept(report)
     assert "best_node (scores)" in [output.name for output in report.verification.outputs]
+
+
+def test_a_ranking_inside_a_branch_is_judged_by_its_scores():
+    body = """h = MatMul(x, W) y = If (yes) <then_branch = t () => (int64[N,1] a) {
+        a = ArgMax <axis = 1> (h) },
+        else_branch = e () => (int64[N,1] b) { b = ArgMin <axis = 1> (h) }>"""
+    report = narrowcast.convert(dense(body, "int64[N,1] y", W=NEAR_TIES, yes=True), inputs=X)
+    assert report.verified and "h" not in kept(report)
+
+
+def test_random_draws_do_not_depend_on_earlier_runs():
+    noise = """y = If (yes) <then_branch = t () => (float[N,32] a) {
+        n = RandomNormalLike(r) a = Add(r, n) },
+        else_branch = e () => (float[N,32] b) { b = Identity(r) }>"""
+    body = f"h = MatMul(x, W) up = Add(h, offset) r = Sub(up, offset) {noise}"
+    model = dense(body, offset=np.full(32, 900, "f4"), yes=True)
+    report = narrowcast.convert(model, inputs=[X, {"x": X["x"] / 10}])
+    assert report.verified and "h" not in kept(report)
 
 
 def test_random_operators_draw_the_same_on_both_sides():

@@ -13,7 +13,6 @@ from narrowcast.numeric.formats import FLOAT64
 from narrowcast.numeric.modes import Mode
 from narrowcast.options import Options
 from narrowcast.precision.metrics import norm
-from narrowcast.precision.weights import tolerance_for
 from narrowcast.results import Comparison, Difference
 from narrowcast.storage.parts import Part, share
 from narrowcast.storage.tensor import Array, Tensor
@@ -43,7 +42,7 @@ def compare_tensors(first: list[Tensor], second: list[Tensor], options: Options)
         _difference(key[0], [Gap(0, 0, problem)] if problem else gaps[key])
         for key, problem in problems.items()
     ]
-    tolerance = tolerance_for((tensor.format for tensor in first + second), options)
+    tolerance = options.tolerance_for(tensor.format for tensor in first + second)
     passed = all(not d.problem and d.error <= tolerance for d in differences)
     return Comparison(None, None, tolerance, differences, passed, "tensor by tensor")
 

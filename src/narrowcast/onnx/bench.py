@@ -52,6 +52,10 @@ class OnnxBench:
         self._converted: dict[int, memoryview] = {}  # by the identity of the graph's Tensor
         self._last: tuple[Plan, Description] | None = None
 
+    def add_variations(self) -> int:
+        vars(self).pop("_plain_results", None)
+        return self.reference.add_variations()
+
     def emulated(self, plan: Plan, batches: Sequence[int]) -> list[list[Difference]]:
         try:
             trial = self.reference.trial(self._candidate(plan))
@@ -96,7 +100,7 @@ class OnnxBench:
         """What the original gives when run plainly, or None if even that fails."""
         reference = self.reference
         try:
-            trial = Trial(reference.description, None, choosers=reference.choosers, optimize=True)
+            trial = Trial(reference.description, None, choices=reference.choices, optimize=True)
             return [trial.run(feeds, None, reference.patience) for feeds in reference.batches]
         except CannotRun:
             return None

@@ -1,36 +1,59 @@
-"""Rankings and selections, which a near-tie can flip however small the error is.
+"""Rankings, selections and random draws, which can differ however small the error is.
 
 Their scores are judged in place of their results, and the model under test goes on with the
 reference's results, so that everything after them stays comparable.
 """
 
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
 from narrowcast.onnx.description import Description
+from narrowcast.onnx.operators import RANDOM
 from narrowcast.precision.analysis import is_float, is_plain, upstream
 from narrowcast.precision.graph import Node, Role, Use, Value
 
+DRAWS_BY_SCORE = ("Bernoulli", "Multinomial")
 
-def choices(description: Description) -> list[Node]:
-    """The nodes of the main graph that choose by comparing floats."""
-    nodes = description.graph.nodes
+
+class Choice(NamedTuple):
+    """One node of the main graph."""
+
+    name: str
+    scores: list[Value]
+    results: list[Value]
+
+
+def choices(description: Description) -> list[Choice]:
+    graph = description.graph
     filters = [
         port.value
-        for node in nodes
+        for node in graph.nodes
         for port in node.inputs
         if node.op == "NonZero" or (node.op == "Compress" and port.use is Use.SETTING)
     ]
     thresholded = upstream(filters, lambda node: is_plain(node) and node.role is not Role.COMPARE)
-    return [
-        node
-        for node in nodes
-        if node.role is Role.RANK or (node.role is Role.COMPARE and node.outputs[0] in thresholded)
-        if scores(node) and results(node) and description.made[node.outputs[0]].body == 0
-    ]
+    found = []
+    for nodes in description.steps:
+        first = nodes[0]
+        made = [v for node in nodes for v in node.outputs if description.made[v].body == 0]
+        scores, results = list(_scores(nodes)), [value for value in made if not is_float(value)]
+        if len(nodes) > 1:  # a branch, loop or function counts if all that it gives is a ranking
+            roles = {node.role for node in nodes}
+            chooses = Role.RANK in roles and Role.PRODUCT not in roles and results == made
+        elif first.op in RANDOM - {"Dropout"}:
+            chooses, scores, results = True, scores * (first.op in DRAWS_BY_SCORE), made
+        else:
+            selects = first.role is Role.COMPARE and not thresholded.keys().isdisjoint(made)
+            chooses = bool(scores) and (first.role is Role.RANK or selects)
+            results = made if first.op == "Hardmax" else results
+        if chooses and results:
+            found.append(Choice(first.name, scores, results))
+    return found
 
 
-def scores(node: Node) -> list[Value]:
-    operands = (port.value for port in node.inputs if port.use in (Use.DATA, Use.COORDINATE))
-    return [value for value in operands if is_float(value) and not value.tensor]
-
-
-def results(node: Node) -> list[Value]:
-    return [value for value in node.outputs if node.op == "Hardmax" or not is_float(value)]
+def _scores(nodes: Sequence[Node]) -> Iterator[Value]:
+    inside = set(nodes)
+    ports = (p for node in nodes for p in node.inputs if p.use in (Use.DATA, Use.COORDINATE))
+    for value in dict.fromkeys(port.value for port in ports):
+        if is_float(value) and not value.tensor and value.node not in inside:
+            yield value

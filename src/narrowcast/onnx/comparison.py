@@ -18,7 +18,6 @@ from narrowcast.options import Options
 from narrowcast.precision.analysis import is_float
 from narrowcast.precision.bench import CannotRun
 from narrowcast.precision.metrics import severity, worst_by_name
-from narrowcast.precision.weights import tolerance_for
 from narrowcast.results import Comparison, TracePoint
 
 
@@ -40,7 +39,7 @@ def compare_models(a: Path | ModelProto, b: Path | ModelProto, options: Options)
         raise InputError(f"{second.model.name} does not run: {cause}") from cause
     differences = worst_by_name(chain(*runs))
     units = (*reference.description.graph.units, *second.graph.units)
-    tolerance = tolerance_for((unit.source for unit in units), options)
+    tolerance = options.tolerance_for(unit.source for unit in units)
     how = f"on {provider}" if provider else "with 16-bit rounding emulated"
     result = Comparison(None, None, tolerance, differences, severity(differences) <= tolerance)
     result.method = f"{how}, on {reference.inputs} inputs"

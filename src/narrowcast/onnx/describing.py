@@ -115,7 +115,10 @@ class _Describer:
     def _nodes(self, scope: Scope) -> list[Value | None]:
         """Describe the body's nodes, and return its results."""
         for scope.position, proto in enumerate(scope.body.node):  # noqa: B020
+            before = len(self.graph.nodes)
             self._node(scope, proto)
+            if scope.index == 0 and (step := self.graph.nodes[before:]):
+                self.description.steps.append(step)
         scope.position = len(scope.body.node)
         return [scope.lookup(name) for name in output_names(scope.body)]
 

@@ -29,6 +29,7 @@ class Place(NamedTuple):
 class Description:
     model: Model
     graph: Graph
+    steps: list[list[Node]] = field(default_factory=list)  # for each node of the main graph
     made: dict[Value, Place] = field(default_factory=dict)
     read: dict[Port, Place] = field(default_factory=dict)
     first_read: dict[Value, int] = field(default_factory=dict)  # by which node of its own body
@@ -89,7 +90,8 @@ class Scope:
         size = like.size if like else USUAL_SIZE
         if kind.shape is not None:
             size = math.prod(USUAL_AXIS if axis is None else axis for axis in kind.shape)
-        value = Value(name, FORMATS.get(kind.code), min(size, 1 << 40), shape=kind.shape)
+        shape = None if kind.container else kind.shape
+        value = Value(name, FORMATS.get(kind.code), min(size, 1 << 40), shape=shape)
         self.names[name], self.owners[name] = value, self
         self.description.made[value] = Place(self.index, self.position, slot)
         self.description.codes[value] = kind.code

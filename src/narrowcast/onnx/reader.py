@@ -1,7 +1,7 @@
 """Reading a model without its weights."""
 
 import math
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,7 +11,7 @@ from onnx import ModelProto, TensorProto
 from narrowcast.errors import InputError, UsageError
 from narrowcast.onnx import wire
 from narrowcast.onnx.model import FORMATS, INLINE_BYTES, Model, named_tensors
-from narrowcast.storage.paths import member
+from narrowcast.storage.paths import member, refuse_pointer
 from narrowcast.storage.pieces import Piece
 from narrowcast.storage.tensor import Extent, cut_short
 
@@ -31,11 +31,14 @@ def read(source: Path | ModelProto) -> Model:
     model = _from_file(source) if isinstance(source, Path) else _from_proto(source)
     if not (model.proto.HasField("graph") and model.proto.graph.output):
         raise InputError(f"{model.name}: not an ONNX model, as it has no graph with outputs")
-    folders: dict[str, Extent] = {}
+    data_files: dict[str, Extent] = {}
+    places: dict[str, Extent] = {}
     for name, tensor in named_tensors(model.proto):
         if tensor.data_location == TensorProto.EXTERNAL and model.payload(tensor) is None:
-            model.store(tensor, _external(model, name, tensor, folders))
-    model.files += dict.fromkeys(file.path for file in folders.values())
+            places[name] = _external(model, name, tensor, data_files)
+            model.store(tensor, places[name])
+    _refuse_overlaps(model, places)
+    model.files += dict.fromkeys(file.path for file in data_files.values())
     return model
 
 
@@ -82,6 +85,17 @@ def _from_proto(proto: ModelProto) -> Model:
     return model.copy()  # protobuf frees cleared fields only with the whole message
 
 
+def _refuse_overlaps(model: Model, places: dict[str, Extent]) -> None:
+    """Tied weights may share all their bytes, but nothing shares some of them."""
+    spans = sorted(
+        (e.path, e.offset, e.offset + e.size, name) for name, e in places.items() if e.size
+    )
+    for first, second in pairwise(spans):
+        if first[0] == second[0] and second[1] < first[2] and first[:3] != second[:3]:
+            cause = f"the data of {first[3]!r} and {second[3]!r} overlap"
+            raise InputError(f"{model.name}: {cause}; export the model again")
+
+
 def _external(model: Model, name: str, tensor: TensorProto, known: dict[str, Extent]) -> Extent:
     if not model.files:
         advice = "pass its path, or load it with its data"
@@ -90,10 +104,11 @@ def _external(model: Model, name: str, tensor: TensorProto, known: dict[str, Ext
     location = str(entries.get("location", ""))
     if location not in known:
         path = member(source.parent, location, source)
+        refuse_pointer(path)
         known[location] = Extent(path, 0, path.stat().st_size)
     file = known[location]
     numbers = [str(entries.get(key) or 0).strip() for key in ("offset", "length")]
-    if not all(number.isdecimal() and len(number) < 20 for number in numbers) or file.path.is_dir():
+    if not all(number.isdecimal() and len(number) < 20 for number in numbers):
         raise InputError(f"{source}: tensor {name!r} has a malformed place in {location!r}")
     offset, size = map(int, numbers)
     if not size:

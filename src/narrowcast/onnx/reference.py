@@ -2,21 +2,29 @@
 
 import time
 from collections.abc import Collection
+from contextlib import suppress
 from itertools import count
 from typing import Any, Literal
 
 import numpy as np
 
 from narrowcast.numeric.formats import Format
-from narrowcast.onnx.choices import choices, results, scores
+from narrowcast.onnx.choices import Choice, choices
 from narrowcast.onnx.description import Description
 from narrowcast.onnx.inputs import model_inputs, read_test_data
 from narrowcast.onnx.model import Model
 from narrowcast.onnx.probes import only_rearranged
 from narrowcast.onnx.trial import Result, Trial, for_trials
 from narrowcast.options import Options
-from narrowcast.precision.bench import CannotRun, Endless, finite_peak, nan_share, run_on_made_up
-from narrowcast.precision.graph import Node, Value
+from narrowcast.precision.bench import (
+    CannotRun,
+    Endless,
+    finite_peak,
+    nan_share,
+    run_on_made_up,
+    variations,
+)
+from narrowcast.precision.graph import Value
 from narrowcast.precision.made_up import BATCHES
 from narrowcast.precision.metrics import Array, difference
 from narrowcast.precision.samples import Feeds, Input, read_samples
@@ -36,7 +44,7 @@ class Reference:
 
     def __init__(self, model: Model, options: Options, rounded: Collection[Format]) -> None:
         self.description, self.rounded, self.options = for_trials(model), rounded, options
-        self.choosers = choices(self.description)
+        self.choices = choices(self.description)
         self.inputs: Literal["given", "made-up"] = "given" if options.inputs else "made-up"
         self.seconds = 0.0  # of the slowest run
         self.loops = any(node.op == "Loop" for node in self.description.graph.nodes)
@@ -45,7 +53,7 @@ class Reference:
         for peaks in (True, False):  # a model that trips over the probes may still run
             cause = f"onnxruntime cannot load {model.name}"
             try:
-                trial = Trial(self.description, rounded, choosers=self.choosers, peaks=peaks)
+                trial = Trial(self.description, rounded, choices=self.choices, peaks=peaks)
                 cause = f"{model.name} does not run on the given inputs"
                 if not given:
                     cause = f"{model.name} takes no made-up inputs, so it needs --inputs"
@@ -75,6 +83,17 @@ class Reference:
             return [(feeds, run(feeds)) for feeds in given]
         return run_on_made_up(wanted, run, lambda result: result.outputs.values())
 
+    def add_variations(self) -> int:
+        before = len(self.batches)
+        if not (varied := list(variations(self.batches, model_inputs(self.description)))):
+            return 0
+        with suppress(CannotRun):  # the model may insist on the order that it was given
+            trial = Trial(self.description, self.rounded, choices=self.choices)
+            for feeds in varied:
+                self.results.append(trial.run(feeds, None, self.patience))
+                self.batches.append(feeds)
+        return len(self.batches) - before
+
     def peaks(self) -> dict[Key, float]:
         """The largest finite magnitude of each float value, input and output."""
         graph, found = self.description.graph, dict[Value, float]()
@@ -95,8 +114,8 @@ class Reference:
     def trial(self, other: Description, **settings: Any) -> Trial:
         """A trial of another model that follows this one's choices, if it makes the same ones."""
         theirs = choices(other)
-        alike = list(map(_outline, theirs)) == list(map(_outline, self.choosers))
-        return Trial(other, choosers=theirs if alike else (), follow=True, **settings)
+        alike = list(map(_outline, theirs)) == list(map(_outline, self.choices))
+        return Trial(other, choices=theirs if alike else (), follow=True, **settings)
 
     def differences(
         self, trial: Trial, batch: int, expected: Result | None = None
@@ -107,7 +126,7 @@ class Reference:
         outputs = zip(
             wanted.outputs, map(got.outputs.get, names), wanted.outputs.values(), strict=False
         )
-        labels = [f"{node.name} (scores)" for node in self.choosers for _ in scores(node)]
+        labels = [f"{choice.name} (scores)" for choice in self.choices for _ in choice.scores]
         chosen_by = zip(labels, got.scores, wanted.scores, strict=False)
         return [difference(*triple) for triple in (*outputs, *chosen_by)]
 
@@ -123,7 +142,7 @@ class Reference:
             return {key_of(trial.description, value): probed[value] for value in probed}
 
         try:
-            ours = samples(Trial(self.description, self.rounded, sampled=True))
+            ours = samples(self.trial(self.description, rounded=self.rounded, sampled=True))
             theirs = samples(self.trial(other, sampled=True, **settings))
         except CannotRun:
             return {}
@@ -134,8 +153,8 @@ def key_of(description: Description, value: Value) -> Key:
     return description.made[value].body, value.name
 
 
-def _outline(node: Node) -> tuple[str, int, int]:
-    return node.op, len(scores(node)), len(results(node))
+def _outline(choice: Choice) -> tuple[int, int]:
+    return len(choice.scores), len(choice.results)
 
 
 def _local_error(got: Array, expected: Array) -> float:

@@ -56,16 +56,27 @@ class Session:
         if not optimize:
             settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         ort.set_default_logger_severity(SILENT)
-        try:
-            skeleton = model.proto.SerializeToString()
-            self._session = ort.InferenceSession(skeleton, settings, [provider], enable_fallback=0)
-        except Exception as error:
-            raise _failure(error) from error
+        self._arguments = model.proto, settings, provider
+        self._session: Any = self._open()
         if provider not in self._session.get_providers():
             raise CannotRun(f"{provider} did not start")
 
+    def _open(self) -> Any:
+        proto, settings, provider = self._arguments
+        try:
+            return ort.InferenceSession(
+                proto.SerializeToString(), settings, [provider], enable_fallback=0
+            )
+        except Exception as error:
+            raise _failure(error) from error
+
+    def restart(self) -> None:
+        """Random operators go on from where the last run stopped. This winds them back."""
+        self._session = None
+
     def run(self, feeds: Mapping[str, Array], seconds: float | None = None) -> dict[str, Any]:
         """A loop may never end, so the run can be stopped by Ctrl-C, or after `seconds`."""
+        self._session = self._session or self._open()
         names, control = [output.name for output in self._session.get_outputs()], ort.RunOptions()
         control.log_severity_level = SILENT
         with ThreadPoolExecutor(1) as thread:

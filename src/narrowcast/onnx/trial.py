@@ -11,8 +11,8 @@ from typing import Any
 from onnx import ValueInfoProto, helper
 
 from narrowcast.numeric.formats import BFLOAT16, FLOAT16, FLOAT32, Format
-from narrowcast.onnx import choices
 from narrowcast.onnx.applying import apply
+from narrowcast.onnx.choices import Choice
 from narrowcast.onnx.describing import describe
 from narrowcast.onnx.description import BOUNDARY, Description
 from narrowcast.onnx.editor import Editor
@@ -21,7 +21,7 @@ from narrowcast.onnx.operators import RANDOM
 from narrowcast.onnx.probes import Probes
 from narrowcast.onnx.runtime import CPU, Session
 from narrowcast.options import Options
-from narrowcast.precision.graph import Node, Role, Unit, Value
+from narrowcast.precision.graph import Role, Unit, Value
 from narrowcast.precision.metrics import Array
 from narrowcast.precision.plan import Plan
 from narrowcast.precision.samples import Feeds, as_type
@@ -60,7 +60,7 @@ class Trial:
         description: Description,
         rounded: Collection[Format] | None = HALVES,
         *,
-        choosers: Sequence[Node] = (),
+        choices: Sequence[Choice] = (),
         follow: bool = False,
         peaks: bool = False,
         sampled: bool = False,
@@ -74,9 +74,10 @@ class Trial:
         self.plan = Plan(graph, {unit.root: "" for unit in units})
         if self.plan.kept.keys() < {unit.root for unit in graph.units}:
             apply(self.editor, self.plan, drop_casts=False)
-        self._seed()
-        self.scores = [value for node in choosers for value in choices.scores(node)]
-        self.chosen = [value for node in choosers for value in choices.results(node)]
+        self.scores = [value for choice in choices for value in choice.scores]
+        self.chosen = [value for choice in choices for value in choice.results]
+        self.followed = set(self.chosen if follow else ())
+        self.draws = self._seed()
         self._round()
         self._expose_choices()
         self.probes = Probes(self.editor, sampled=sampled) if peaks or sampled else None
@@ -85,9 +86,11 @@ class Trial:
     def run(self, feeds: Feeds, reference: Result | None, seconds: float | None) -> Result:
         graph = self.description.graph
         given = {value: feeds[value.name] for value in graph.inputs}
-        if self.follow and reference:
+        if self.followed and reference:
             given |= dict(zip(self.chosen, reference.chosen, strict=True))
         found = self.session.run({v.name: self._fed(v, x) for v, x in given.items()}, seconds)
+        if self.draws:
+            self.session.restart()
         return Result(
             {port.value.name: found[port.value.name] for port in graph.outputs},
             [found[value.name] for value in self.scores],
@@ -101,25 +104,24 @@ class Trial:
             array = as_type(array, row.dtype, strict=False) if row else array
         return array
 
-    def _seed(self) -> None:
-        """The same seed for the same random node on both sides."""
-        random = (node for node in self.description.graph.nodes if node.op in RANDOM)
-        for number, node in enumerate(
-            node for node in random if node.op != "Dropout" or node.inputs[2:]
-        ):
-            proto = self.editor.node(self.description.made[node.outputs[0]])
-            if all(attribute.name != "seed" for attribute in proto.attribute):
-                seed = number + 1
-                proto.attribute.append(
-                    helper.make_attribute("seed", seed if node.op == "Dropout" else float(seed))
-                )
+    def _seed(self) -> bool:
+        """Give each random node the same seed on both sides. True if any of them still draws."""
+        random = [node for node in self.description.graph.nodes if node.op in RANDOM]
+        random = [node for node in random if node.op != "Dropout" or node.inputs[2:]]
+        for number, node in enumerate(random, 1):
+            attributes = self.editor.node(self.description.made[node.outputs[0]]).attribute
+            if all(attribute.name != "seed" for attribute in attributes):
+                seed = number if node.op == "Dropout" else float(number)
+                attributes.append(helper.make_attribute("seed", seed))
+        return any(node.outputs[0] not in self.followed for node in random)
 
     def _round(self) -> None:
         editor, description = self.editor, self.description
         for value, place in description.made.items():
             computed = value.node and value.node.role not in EXACT_ROLES and place.node != BOUNDARY
             widened = self.plan.converts(value.unit) and value not in description.containers
-            if computed and widened and value.format and value.format in self.rounded:
+            if computed and widened and value.format in self.rounded and value not in self.followed:
+                assert value.format
                 name = editor.node(place).output[place.slot]
                 exact, narrow = (editor.fresh(place.body, f"{MARKER}{kind}") for kind in "en")
                 editor.rename_output(place, exact)

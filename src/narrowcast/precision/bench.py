@@ -1,6 +1,7 @@
 """What the verifier asks of a file format that can be run, and what such formats share."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import cycle
 from typing import Literal, Protocol, TypeVar
 
 import numpy as np
@@ -11,6 +12,8 @@ from narrowcast.precision.metrics import Array
 from narrowcast.precision.plan import Plan
 from narrowcast.precision.samples import Feeds, Input
 from narrowcast.results import Difference
+
+ENOUGH_BATCHES = 4
 
 Result = TypeVar("Result")
 
@@ -32,6 +35,9 @@ class Bench(Protocol):
     inputs: Literal["given", "made-up"]
     batches: int
     peaks: Mapping[Value, float] | None  # None if the runtime does not show inner values
+
+    def add_variations(self) -> int:
+        """Add batches made by `variations`, after the others, and say how many."""
 
     def emulated(self, plan: Plan, batches: Sequence[int]) -> list[list[Difference]]:
         """Run with real rounding after every operator."""
@@ -68,6 +74,22 @@ def run_on_made_up(
     if not with_nan:
         raise failures[0] if failures else CannotRun("the inputs would be too large")
     return with_nan
+
+
+def variations(batches: Sequence[Feeds], wanted: Sequence[Input]) -> Iterator[Feeds]:
+    """More samples like these: each sequence starts somewhere else, and wraps round."""
+    axes = {
+        one.name: [axis for axis, dim in enumerate(one.dims or ()) if axis and isinstance(dim, str)]
+        for one in wanted
+    }
+    count = ENOUGH_BATCHES - len(batches) if any(axes.values()) else 0
+    for number, feeds in zip(range(1, count + 1), cycle(batches)):
+        yield {
+            name: np.roll(x, [x.shape[a] * number // (count + 1) for a in axes[name]], axes[name])
+            if axes[name]
+            else x
+            for name, x in feeds.items()
+        }
 
 
 def nan_share(output: object) -> float:

@@ -129,7 +129,7 @@ class Integers:
 
     def _interval(self, node: Node, output: Value) -> Interval:
         if node.role is Role.SHAPE or (node.role is Role.RANK and not self._is_score(node, output)):
-            shape = node.inputs[0].value.shape if node.inputs else None
+            shape = node.data[0].shape if node.data else None
             known = shape is not None and None not in shape
             return 0, math.prod(size or 1 for size in shape or ()) if known else LONGEST_AXIS
         spans = [self.intervals.get(value) or _type_range(value) for value in node.data]
@@ -163,7 +163,7 @@ def _combine(node: Node, spans: list[Interval]) -> Interval:
     lows, highs = zip(*spans, strict=True)
     peak = max(-min(lows), max(highs))
     match node.role:
-        case Role.MOVE | Role.LOOKUP | Role.CAST | Role.CLIP | Role.RANK | Role.MEAN | Role.RANGE:
+        case Role.MOVE | Role.LOOKUP | Role.CAST | Role.CLIP | Role.RANK | Role.RANGE:
             return min(*lows, 0), max(*highs, 0)  # padding adds zeros
         case Role.ADD:
             return sum(lows), sum(highs)

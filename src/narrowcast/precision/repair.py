@@ -23,11 +23,13 @@ from narrowcast.precision.wishes import with_weights
 # Errors are shares of the tolerance. Unseen inputs do worse than the samples, hence the margins.
 MARGIN = 0.7  # reached at any cost
 GOOD_ENOUGH = 0.5  # not worth a search
-AIM = 0.4  # reached if that is cheap, or if the model has shown itself to be fragile
+AIM = 0.4  # reached if that is cheap
+FRAGILE_MARGIN = 0.2  # for a model of which much must stay wide anyway
 
 # A cost is the share of stored values kept wide, plus the share of MatMul-like nodes.
 CHEAP = 0.03
 FRAGILE = 0.25
+DEEP = 16  # MatMul-like nodes; with fewer, any one pin is a large share
 LIGHT_COST = 0.02  # of keeping all other nodes wide
 
 SEARCH_RUNS = 18
@@ -44,7 +46,19 @@ class Group:
     energy: float  # its squared error when it alone is converted
 
 
-class Search:
+def repaired(planner: Planner, start: Plan, trials: Trials) -> Plan:
+    """The cheapest plan found that is within the margin, or else the most accurate one."""
+    search = _Search(planner, start, trials)
+    # The error of a fragile model differs severalfold between inputs, so a few say too little.
+    if search.is_fragile(search.spent_by(start)):
+        trials.vary()
+    plan = search.run()
+    if search.is_fragile(search.spent_by(plan)) and trials.vary():
+        return _Search(planner, start, trials).run()
+    return plan
+
+
+class _Search:
     def __init__(self, planner: Planner, start: Plan, trials: Trials) -> None:
         self.planner, self.start, self.trials = planner, start, trials
         self.runs, self._started = 0, time.monotonic()
@@ -52,11 +66,18 @@ class Search:
         ends = {unit.root for unit in planner.graph.units if unit.kind in ("input", "output")}
         self.open = {unit.root for unit in inner if start.converts(unit)} - planner.forced - ends
         weights, heavy = sum(map(_elements, inner)) or 1, sum(map(is_heavy, inner)) or 1
+        self._deep = heavy >= DEEP
         self._costs: dict[Unit, float] = {}
         for unit in inner:
             cost = _elements(unit) / weights + is_heavy(unit) / heavy + LIGHT_COST / len(inner)
             self._costs[unit.root] = self._costs.get(unit.root, 0) + cost
-        self._spent = self._cost(unit for unit in self._costs if not start.converts(unit))
+        self._spent = self.spent_by(start)
+
+    def is_fragile(self, spent: float) -> bool:
+        return self._deep and spent > FRAGILE
+
+    def spent_by(self, plan: Plan) -> float:
+        return self._cost(unit for unit in self._costs if not plan.converts(unit))
 
     @cached_property
     def units(self) -> dict[Node, set[Unit]]:
@@ -72,7 +93,6 @@ class Search:
         return {node: units for node, units in owned if units}
 
     def run(self) -> Plan:
-        """The cheapest plan found that is within the margin, or else the most accurate one."""
         error = self.trials.error(self.start)
         if error <= min(GOOD_ENOUGH, self._margin([])) or not self.units or self._is_futile(error):
             return self.start
@@ -80,7 +100,9 @@ class Search:
         if suspects := self._suspects(self.trials.local_errors(self.start)):
             groups = self._split(groups[0], suspects)
         while self.runs < SEARCH_RUNS and self._has_time():
-            divisible = list(filter(self._worth_splitting, self._enough(groups, AIM)))
+            divisible = list(
+                filter(self._worth_splitting, self._enough(groups, min(AIM, self._margin([]))))
+            )
             if not divisible:
                 break
             group = max(divisible, key=lambda group: group.cost * min(group.energy, 1))
@@ -115,7 +137,8 @@ class Search:
         )  # exact, so a set's order is moot
 
     def _margin(self, chosen: list[Group]) -> float:
-        return AIM if self._spent + sum(group.cost for group in chosen) > FRAGILE else MARGIN
+        fragile = self.is_fragile(self._spent + sum(group.cost for group in chosen))
+        return FRAGILE_MARGIN if fragile else MARGIN
 
     def _group(self, nodes: list[Node], energy: float | None = None) -> Group:
         units = self._units_of(nodes)
@@ -186,7 +209,7 @@ class Search:
             pins = self._units_of(n for group in chosen for n in group.nodes) if left else self.open
             error = self._measure(plan := self._pinning(pins))
             if error <= (margin := self._margin(chosen)):
-                return self._release(pins, max(AIM, min(error * 1.1, margin)))
+                return self._release(pins, min(max(AIM, error * 1.1), margin))
             if error < least * 0.8 or error <= 1 < least:
                 best, least = plan, error
             if not left:
@@ -202,7 +225,8 @@ class Search:
             if not pending or (round_ and not self._has_time()):
                 break
             units = pending.pop(0)
-            if self._measure(self._pinning(pins.difference(units))) <= allowed:
+            plan, batch = self._pinning(pins.difference(units)), self.trials.worst_batch(self.start)
+            if self._measure(plan, batch) <= allowed and self.trials.error(plan) <= allowed:
                 pins = pins.difference(units)
             elif len(units) > 1:
                 pending += units[: len(units) // 2], units[len(units) // 2 :]

@@ -10,7 +10,7 @@ from narrowcast.precision.graph import Graph, Value
 from narrowcast.precision.metrics import severity
 from narrowcast.precision.plan import Plan
 from narrowcast.precision.planner import Planner
-from narrowcast.precision.repair import Search
+from narrowcast.precision.repair import repaired
 from narrowcast.precision.trials import Trials
 from narrowcast.precision.weights import listed
 from narrowcast.results import Difference, Report, TracePoint, Verification
@@ -64,10 +64,10 @@ def _verified(planner: Planner, bench: Bench) -> Outcome:
     plan = start = planner.plan()
     options.progress("Verifying", 0, 1)
     if options.plan is None:
-        plan = Search(planner, start, trials).run()
+        plan = repaired(planner, start, trials)
         if trials.error(plan) <= 1 and not trials.passes(plan):
             trials.with_plain = True
-            plan = Search(planner, start, trials).run()
+            plan = repaired(planner, start, trials)
     passed = trials.passes(plan)
     to_blame = not passed and _caused_by_force(planner, trials)
     plan = start if to_blame else plan

@@ -4,9 +4,9 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from narrowcast.numeric.fit import Fit
-from narrowcast.numeric.formats import BFLOAT16, FLOAT16, Format
+from narrowcast.numeric.formats import Format
 from narrowcast.numeric.modes import Mode
-from narrowcast.options import DEFAULT_TOLERANCES, Options, matching
+from narrowcast.options import Options, matching
 from narrowcast.precision.survival import mode_of, objection, overflows
 from narrowcast.results import Decision
 from narrowcast.storage.pieces import Converted, Piece, unchanged
@@ -100,13 +100,6 @@ def damage_notes(decisions: Iterable[Decision]) -> list[str]:
         if decision.reason and decision.converted:
             damaged.setdefault(decision.reason, []).append(decision.name)
     return [f"In {listed(names)}, {reason}." for reason, names in damaged.items()]
-
-
-def tolerance_for(formats: Iterable[Format | None], options: Options) -> float:
-    """The tolerance of a comparison. By default, the coarsest format on either side sets it."""
-    if options.tolerance is not None:
-        return options.tolerance
-    return DEFAULT_TOLERANCES[BFLOAT16 if BFLOAT16 in formats else FLOAT16]
 
 
 def listed(names: Sequence[str]) -> str:

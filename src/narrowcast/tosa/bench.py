@@ -62,6 +62,9 @@ class ReferenceBench:
             for value in filter(is_float, self._interface.values)
         }
 
+    def add_variations(self) -> int:
+        return 0  # a graph that the reference model runs has no dynamic axes
+
     def emulated(self, plan: Plan, batches: Sequence[int]) -> list[list[Difference]]:
         names, feeds = self._block.outputs, [self._feeds[batch] for batch in batches]
         try:

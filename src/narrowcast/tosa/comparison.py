@@ -7,7 +7,6 @@ from narrowcast.errors import InputError
 from narrowcast.options import Options
 from narrowcast.precision.bench import CannotRun
 from narrowcast.precision.metrics import severity
-from narrowcast.precision.weights import tolerance_for
 from narrowcast.results import Comparison
 from narrowcast.tosa.conversion import open_bench
 from narrowcast.tosa.describe import Description
@@ -27,7 +26,7 @@ def compare_graphs(a: Path, b: Path, options: Options) -> Comparison:
                 f"{running}: {what}; without --inputs, the stored tensors are compared"
             ) from None
     tensors = (t for model in models for block in model.blocks for t in block.tensors.values())
-    tolerance = tolerance_for(map(format_of_tensor, tensors), options)
+    tolerance = options.tolerance_for(map(format_of_tensor, tensors))
     passed = severity(differences) <= tolerance
     method = "in the TOSA reference model, on given inputs"
     return Comparison(None, None, tolerance, differences, passed, method)
