@@ -39,7 +39,7 @@ PLACES = {
     "loop": f"""n = Constant <value_int = 2> () on = Constant <value = bool {{1}}> ()
         y = Loop (n, on, h) <body = b (int64 i, bool go, float[N,32] s)
             => (bool more, float[N,32] t) {{
-            more = Identity(go) {OVERFLOW.format("s", "r")} 
+            more = Identity(go) {OVERFLOW.format("s", "r")}
             k = Constant <value_float = 0.025> () t = Mul(r, k) }}>""",
 }
 

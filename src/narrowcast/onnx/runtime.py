@@ -49,7 +49,6 @@ class Session:
         self.weights = _hoist_weights(model)
         settings = ort.SessionOptions()
         settings.log_severity_level = SILENT
-        settings.enable_cpu_mem_arena = False
         settings.enable_mem_pattern = False
         # In the order as listed, a value is measured and freed soon after it is made.
         settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
