@@ -101,6 +101,15 @@ def test_names_cannot_steer_the_terminal():
     assert r"\x1b[2J[bold]evil\n" in narrowcast("convert m.onnx").stdout
 
 
+def test_nothing_is_recorded_elsewhere(folder):
+    (home := folder / "home").mkdir()
+    places = dict.fromkeys(("HOME", "TMPDIR", "XDG_CACHE_HOME"), str(home))
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("ORT_") and k != "CI"}
+    command = [sys.executable, "-m", "narrowcast", "convert", "m.onnx"]
+    subprocess.run(command, check=True, env=environment | places)
+    assert list(home.iterdir()) == []
+
+
 @pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
 def test_progress_shows_on_a_terminal():
     reader, terminal = os.openpty()

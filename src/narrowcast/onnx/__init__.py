@@ -1,5 +1,6 @@
 """ONNX models."""
 
+import os
 from pathlib import Path
 
 from narrowcast.errors import InputError
@@ -12,6 +13,9 @@ from narrowcast.options import Options
 from narrowcast.storage.tensor import Tensor
 
 __all__ = ["convert", "files", "first_input", "tensors"]
+
+# onnxruntime is imported later. Unless told not to, it then records usage data for its makers.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 def tensors(source: Path, options: Options) -> list[Tensor]:

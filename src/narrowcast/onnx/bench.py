@@ -1,6 +1,7 @@
 """Running plans for an ONNX model, for the verifier."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,7 @@ from narrowcast.onnx.description import Description
 from narrowcast.onnx.editor import Editor
 from narrowcast.onnx.model import Model, as_buffer
 from narrowcast.onnx.reference import Key, Reference, key_of
+from narrowcast.onnx.runtime import crashes_the_optimizer
 from narrowcast.onnx.trial import HALVES, Result, Trial, for_trials
 from narrowcast.precision.bench import CannotRun
 from narrowcast.precision.graph import Value
@@ -24,12 +26,17 @@ from narrowcast.results import Difference
 from narrowcast.storage.pieces import Converted
 
 MEMORY = 1.25  # times the size of the weights
+ADDRESS_RESERVE = 768 << 20  # for libraries and threads, which abort if they find no room
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def _free_memory() -> float:
     limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else "max"
-    return min(psutil.virtual_memory().available, math.inf if limit == "max" else int(limit))
+    free = [psutil.virtual_memory().available, math.inf if limit == "max" else int(limit)]
+    process = psutil.Process()
+    if sys.platform == "linux" and (addresses := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        free.append(addresses - process.memory_info().vms - ADDRESS_RESERVE)
+    return min(free)
 
 
 class OnnxBench:
@@ -39,7 +46,7 @@ class OnnxBench:
         self.description, options = description, description.graph.options
         needed = MEMORY * sum(v.tensor.nbytes for v in description.graph.stored if v.tensor)
         if needed > _free_memory():
-            raise CannotRun(f"running the model needs about {needed / 2**30:.1f} GiB of memory")
+            raise CannotRun("too little memory to run the model")
         # Rounding that the conversion does away with is no part of what the result should match.
         rounded = [row for row in HALVES if options.weights_only or not options.target_of(row)]
         self.reference = Reference(description.model, options, rounded)
@@ -68,6 +75,8 @@ class OnnxBench:
         if any(unit.source is BFLOAT16 for unit in candidate.graph.units):
             return [[]] * len(batches)  # the CPU provider has hardly any kernels for it
         try:
+            if crashes_the_optimizer(candidate.model):
+                raise CannotRun("onnxruntime crashes while it loads the model")
             trial = self.reference.trial(candidate, rounded=None, optimize=True)
             return [self._plain_differences(trial, batch) for batch in batches]
         except CannotRun as error:
@@ -99,6 +108,8 @@ class OnnxBench:
     def _plain_results(self) -> list[Result] | None:
         """What the original gives when run plainly, or None if even that fails."""
         reference = self.reference
+        if crashes_the_optimizer(reference.description.model):
+            return None
         try:
             trial = Trial(reference.description, None, choices=reference.choices, optimize=True)
             return [trial.run(feeds, None, reference.patience) for feeds in reference.batches]

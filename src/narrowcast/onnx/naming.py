@@ -9,7 +9,7 @@ from collections import defaultdict
 
 from onnx import helper, numpy_helper
 
-from narrowcast.numeric.formats import Format
+from narrowcast.numeric.formats import INT64, Format
 from narrowcast.onnx.description import BOUNDARY
 from narrowcast.onnx.editor import Editor
 from narrowcast.onnx.model import INLINE_BYTES, cast_node, opsets
@@ -56,7 +56,12 @@ class Names:
         if (value, row) not in self.versions:
             name, tensor = self._fresh(value, row), value.tensor
             # Shape inference cannot see through a Cast, and some of it then fails.
-            inferred = port.unit and port.unit.only_type and row is value.format and self.constants
+            inferred = (
+                port.unit
+                and port.unit.only_type
+                and row is value.format is INT64
+                and self.constants
+            )
             if inferred and tensor and tensor.nbytes < INLINE_BYTES and tensor.shape == value.shape:
                 copy = numpy_helper.from_array(tensor.read())
                 self.editor.insert_after(

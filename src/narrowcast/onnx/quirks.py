@@ -1,34 +1,63 @@
 """Types that the specification allows, but on which onnxruntime fails."""
 
+from collections.abc import Iterator
+
 from narrowcast.numeric.formats import INT64
 from narrowcast.onnx.description import Description
 from narrowcast.onnx.model import Body
-from narrowcast.precision.analysis import is_half, is_plain, upstream
-from narrowcast.precision.graph import Node, Role
+from narrowcast.onnx.operators import ROLES
+from narrowcast.precision.analysis import is_half
+from narrowcast.precision.graph import Node, Role, Value
+
+MATMULS = frozenset({"MatMul", "FusedMatMul", "TransposeMatMul"})
+# The optimizer removes these, or folds them into a MatMul.
+TRANSPARENT = frozenset({"Transpose", "Identity", "Dropout", "Cast", "Mul", "Div"})
+LONGEST_LEAD_UP = 16
 
 
 def avoid_quirks(description: Description, bodies: list[Body]) -> None:
+    constant, sized = set(description.graph.stored), set[Value]()
     for node in description.graph.nodes:
-        for unit in node.units:
-            if node.op == "Range" and unit.source is INT64 and _reads_a_shape(node):
+        data = node.data
+        if data and constant.issuperset(data):
+            constant.update(node.outputs)
+        if node.role is Role.SHAPE or (
+            node.role is not Role.PRODUCT and not sized.isdisjoint(data)
+        ):
+            sized.update(node.outputs)
+        if node.op == "Range" and not sized.isdisjoint(data):
+            for unit in (unit for unit in node.units if unit.source is INT64):
                 unit.fixed = "onnxruntime fails to load a Range over a known size in any other type"
-            elif node.op == "Transpose" and is_half(unit) and _meets_a_weight(node):
-                place = description.made[node.outputs[0]]
-                attributes = bodies[place.body].node[place.node].attribute
-                if any(_moves_the_batch(list(attribute.ints)) for attribute in attributes):
-                    unit.fixed = "onnxruntime crashes when it fuses this in 16 bits with the MatMul"
+        elif node.op in MATMULS and not constant.isdisjoint(data):
+            for factor in (value for value in data if value not in constant):
+                transposes = [n for n in _lead_up(factor, constant) if n.op == "Transpose"]
+                orders = [_order(description, bodies, transpose) for transpose in transposes]
+                if len(orders) > 1 or any(map(_moves_the_batch, orders)):
+                    for unit in filter(is_half, (u for n in transposes for u in n.units)):
+                        unit.fixed = "onnxruntime crashes when it fuses this with a 16-bit MatMul"
 
 
-def _reads_a_shape(node: Node) -> bool:
-    return any(v.node and v.node.role is Role.SHAPE for v in upstream(node.data, is_plain))
+def _lead_up(value: Value, constant: set[Value]) -> Iterator[Node]:
+    """The nodes before a value that the optimizer sees through, last first."""
+    for _ in range(LONGEST_LEAD_UP):
+        node = value.node
+        if node is None or not (node.op in TRANSPARENT or _is_boundary(node)):
+            return
+        variable = [operand for operand in node.data if operand not in constant]
+        if len(variable) != 1:
+            return
+        yield node
+        value = variable[0]
 
 
-def _meets_a_weight(node: Node) -> bool:
-    readers = (port.node for value in node.outputs for port in value.uses if port.node)
-    return any(
-        _meets_a_weight(n) if n.op == "Cast" else n.op == "MatMul" and any(v.tensor for v in n.data)
-        for n in readers
-    )
+def _is_boundary(node: Node) -> bool:
+    """The way into or out of a function, which onnxruntime inlines."""
+    return node.role is Role.MOVE and node.op not in ROLES
+
+
+def _order(description: Description, bodies: list[Body], transpose: Node) -> list[int]:
+    place = description.made[transpose.outputs[0]]
+    return [axis for a in bodies[place.body].node[place.node].attribute for axis in a.ints]
 
 
 def _moves_the_batch(order: list[int]) -> bool:

@@ -2,6 +2,8 @@
 
 import math
 import re
+import subprocess
+import sys
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -14,6 +16,7 @@ from onnx import GraphProto, TensorProto, helper
 
 from narrowcast.errors import UsageError
 from narrowcast.onnx.model import MARKER, Model, as_buffer, inline, named_tensors, nested
+from narrowcast.onnx.writer import to_proto
 from narrowcast.precision.bench import CannotRun, Endless
 from narrowcast.precision.metrics import Array
 from narrowcast.storage.pieces import size_of
@@ -21,6 +24,8 @@ from narrowcast.storage.tensor import Extent
 
 CPU = "CPUExecutionProvider"
 SILENT = 4  # onnxruntime's log level for fatal errors only
+LOADED_WHOLE = 128 << 20  # bytes
+LOAD = f"import sys, onnxruntime as o; o.InferenceSession(sys.stdin.buffer.read(), None, [{CPU!r}])"
 NO_MEMORY = re.compile(
     "bad_alloc|Failed to allocate|Cannot allocate|pthread_create|start new thread"
 )
@@ -40,6 +45,19 @@ def provider_named(name: str) -> str:
         if name.lower() in (provider.lower(), provider.lower().removesuffix("executionprovider")):
             return str(provider)
     raise UsageError(f"onnxruntime has no provider {name!r} here; it has {', '.join(available)}")
+
+
+def crashes_the_optimizer(model: Model) -> bool:
+    """Load the model in a process of its own, as onnxruntime may take the process down.
+
+    Weights are part of what it optimizes, so they go along unless they are large.
+    """
+    model = model.copy()
+    payloads = (model.payload(tensor) for _, tensor in named_tensors(model.proto))
+    if sum(size_of(payload) for payload in payloads if payload is not None) > LOADED_WHOLE:
+        _hoist_weights(model)
+    command, data = [sys.executable, "-P", "-c", LOAD], to_proto(model).SerializeToString()
+    return subprocess.run(command, input=data, capture_output=True).returncode not in (0, 1)
 
 
 class Session:

@@ -145,7 +145,8 @@ def _deliberate_casts(analysis: Analysis) -> Iterator[Pin]:
             widened = any(map(raised.get, data))
             if not (widened or (any(v in raised for v in data) and node.outputs[0] in bracketed)):
                 continue
-        yield from pin_node(node, "the model casts up here on purpose")
+        if node.role not in CARRIERS:
+            yield from pin_node(node, "the model casts up here on purpose")
         raised |= dict.fromkeys(filter(is_float, node.outputs), widened)
 
 

@@ -190,6 +190,7 @@ def _inflated(space: Workspace, data: Extent) -> Iterator[memoryview]:
 def _entry(name: str, size: int) -> ZipInfo:
     entry = ZipInfo()
     entry.filename = name  # the constructor would rewrite backslashes on Windows
+    entry.flag_bits = 0 if name.isascii() else UTF8_FLAG  # or newer Pythons would write cp437
     entry.file_size = entry.compress_size = size
     entry.CRC, entry.external_attr = 0, 0o644 << 16
     return entry

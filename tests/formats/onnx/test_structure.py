@@ -20,6 +20,7 @@ from support.onnx_models import (
 )
 
 import narrowcast
+from narrowcast.onnx import describing
 
 X = {"x": normal(4, 32)}
 FUNCTIONS = """
@@ -176,10 +177,16 @@ def test_unknown_operator_keeps_its_types_and_is_not_verified():
         narrowcast.convert(model, inputs=X)
 
 
-def test_a_batch_first_product_loads_with_optimizations():
-    ends = "float[4,2,32] y", "float[2,4,32] x"
-    model = dense("t = Transpose <perm = [1, 0, 2]> (x) y = MatMul(t, W)", *ends)
-    assert "crashes" in kept(converted(model, {"x": normal(2, 4, 32)}, verify=True))["t"]
+@pytest.mark.parametrize(
+    "product", ["y = MatMul(t, W)", "i = Identity(t) w = Transpose(W) y = MatMul(i, w)"]
+)
+def test_a_batch_first_product_loads_with_optimizations(product, monkeypatch):
+    ends, feeds = ("float[4,2,32] y", "float[2,4,32] x"), {"x": normal(2, 4, 32)}
+    model = dense(f"t = Transpose <perm = [1, 0, 2]> (x) {product}", *ends)
+    assert "crashes" in kept(converted(model, feeds))["t"]
+    # Verification also survives, and repairs, a crash that no rule knows of.
+    monkeypatch.setattr(describing, "avoid_quirks", lambda *_: None)
+    assert converted(model, feeds, verify=True).verified
 
 
 def test_sloppy_exports_become_valid():
