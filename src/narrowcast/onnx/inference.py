@@ -8,6 +8,7 @@ from onnx import GraphProto, TypeProto, checker, defs, shape_inference
 from narrowcast.onnx.model import Model, bodies, domain_of
 
 ONNX_ERRORS = (shape_inference.InferenceError, checker.ValidationError, ValueError, RuntimeError)
+MOST_COPYING = 10**8  # ONNX copies all that it knows for each subgraph
 Shape = tuple[int | None, ...]
 
 
@@ -44,7 +45,7 @@ def kind_of(declared: TypeProto) -> Kind:
 def infer(model: Model) -> list[dict[str, Kind]]:
     """What is known of the values in each body. Declarations that contradict it are mended."""
     blank = model.copy().proto
-    for body in bodies(blank):
+    for body in (parts := bodies(blank)):
         # Only a declaration can tell what comes out of an operator that ONNX does not know.
         foreign = {o for n in body.node if not defs.has(n.op_type, domain_of(n)) for o in n.output}
         for index in reversed(range(len(body.value_info))):
@@ -53,8 +54,10 @@ def infer(model: Model) -> list[dict[str, Kind]]:
         for output in body.output if isinstance(body, GraphProto) else ():
             if output.name not in foreign and (tensor := tensor_type(output.type)):
                 tensor.ClearField("shape")
-    with suppress(*ONNX_ERRORS):  # the schemas alone give the types that matter
-        blank = shape_inference.infer_shapes(blank)
+    # Without inference, the schemas alone give the types that matter.
+    if len(parts) * sum(len(body.node) for body in parts) <= MOST_COPYING:
+        with suppress(*ONNX_ERRORS):
+            blank = shape_inference.infer_shapes(blank)
     found = []
     for body, inferred in zip(bodies(model.proto), bodies(blank), strict=True):
         ends = (*inferred.output, *inferred.input) if isinstance(inferred, GraphProto) else ()

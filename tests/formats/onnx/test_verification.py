@@ -1,6 +1,7 @@
 """Running, repairing, comparing and replaying."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -217,6 +218,13 @@ def test_emulation_agrees_with_real_rounding():
     static = converted(model).model
     measured = narrowcast.compare(model, static, inputs=X).differences[0].error
     assert measured == pytest.approx(error(run_in_numpy(static, X), run(model, X)), rel=0.02)
+
+
+def test_a_stored_plan_of_version_1_still_replays():
+    here = Path(__file__).parent
+    model = onnx.load(here.parents[2] / "examples" / "model.onnx")
+    report = narrowcast.convert(model, plan=here / "plan_version_1.json")
+    assert report.verified and stored(report.model)["embedding"] == HALF
 
 
 def test_a_plan_replays_on_retrained_weights(tmp_path):
