@@ -141,7 +141,7 @@ class NodeDescriber:
         if not inferred.code and key in self.variables:
             container = self.variables[key].kind.container
         kind = Kind(code, container, inferred.shape)
-        like = max((v for v in node.data if not v.tensor), key=lambda v: v.size, default=None)
+        like = max((v for v in node.data if not _is_weight(v)), key=lambda v: v.size, default=None)
         unit = self._variable(key, Formal(formal.variable, formal.types, Use.DATA), kind).unit
         value = node.write(scope.define(name, slot, kind, like), unit)
         if attribute:
@@ -256,6 +256,13 @@ class NodeDescriber:
                     break
             else:
                 free.append(root)
+
+
+def _is_weight(value: Value) -> bool:
+    """Stored, perhaps behind a Cast. Its size says nothing of the size of a result."""
+    if value.node and value.node.role is Role.CAST:
+        return any(operand.tensor for operand in value.node.data)
+    return value.tensor is not None
 
 
 def _only_code(formal: Formal) -> int:

@@ -28,6 +28,9 @@ def avoid_quirks(description: Description, bodies: list[Body]) -> None:
         if node.op == "Range" and not sized.isdisjoint(data):
             for unit in (unit for unit in node.units if unit.source is INT64):
                 unit.fixed = "onnxruntime fails to load a Range over a known size in any other type"
+        elif node.op.startswith("Scatter") and node.role is not Role.MOVE:
+            for unit in filter(is_half, node.units):
+                unit.fixed = "onnxruntime cannot scatter with a reduction in 16 bits"
         elif node.op in MATMULS and not constant.isdisjoint(data):
             for factor in (value for value in data if value not in constant):
                 transposes = [n for n in _lead_up(factor, constant) if n.op == "Transpose"]

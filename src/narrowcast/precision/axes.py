@@ -4,12 +4,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from narrowcast.precision import stems
 from narrowcast.precision.samples import Input
 
 PAST = re.compile(r"past|cache", re.IGNORECASE)
 MASK = re.compile(r"mask", re.IGNORECASE)
 AUDIO = re.compile(r"input_values|audio|wav|speech|signal|pcm|samples", re.IGNORECASE)
 FOREIGN = re.compile(r"encoder|cross", re.IGNORECASE)
+CLIP_FRAMES = 16
 CHANNELS = (1, 3, 4)
 
 
@@ -20,10 +22,11 @@ class Sizes:
     past: int = 8
     side: int = 224
     samples: int = 16_000
+    frames: int = 0  # of a spectrogram, if not as many as a sequence has
 
 
 # Tried in order, until the model accepts one.
-ATTEMPTS = (
+USUAL = (
     Sizes(),
     Sizes(batch=1, sequence=32, side=256),
     Sizes(sequence=1, side=64, samples=512),
@@ -32,6 +35,12 @@ ATTEMPTS = (
     Sizes(batch=1, sequence=8, past=8, side=512, samples=8),
     Sizes(batch=4, sequence=4, past=4, side=4, samples=4),
 )
+
+
+def attempts(inputs: Sequence[Input]) -> list[Sizes]:
+    """The sizes that the graph suggests come first."""
+    extents = dict.fromkeys(size for one in inputs for size in stems.extents(one.value))
+    return [*(Sizes(batch=1, side=size, frames=size) for size in extents), *USUAL]
 
 
 def is_audio(one: Input) -> bool:
@@ -75,6 +84,13 @@ def _size(one: Input, axis: int, dim: str, sizes: Sizes, cached: bool) -> int:
         return sizes.past + past if cached else sizes.sequence
     if "batch" in dim.lower():
         return sizes.batch
+    if axis == 1 and (taken := stems.channels(one.value)):
+        return taken
+    for word, size in (("height|width", sizes.side), ("chan", 3), ("frames|depth", CLIP_FRAMES)):
+        if rank > 3 and re.search(word, dim, re.IGNORECASE):
+            return size
+    if rank == 3 and last and sizes.frames and stems.first_convolution(one.value):
+        return sizes.frames
     if is_audio(one) and last:
         return sizes.samples
     if (channels := channel_axis(one)) is not None and axis >= rank - 3:

@@ -1,13 +1,14 @@
 """Plausible inputs for a model that came without any, from how the graph uses them."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from narrowcast.precision import axes
 from narrowcast.precision.analysis import CARRIERS
 from narrowcast.precision.axes import (
-    ATTEMPTS,
     FOREIGN,
     MASK,
     PAST,
@@ -22,7 +23,7 @@ from narrowcast.precision.samples import Feeds, Input
 
 BATCHES = 3
 SPECIAL_IDS = 4  # at each end of a vocabulary; their activations are the outliers
-LARGEST_INPUT = 1 << 28  # elements
+LARGEST_INPUT, LARGEST_GUESS = 1 << 28, 1 << 23  # elements, with fixed axes and with others
 NORMALIZING = 100  # a divisor at least this large shows the range of the input
 SAMPLE_RATE = 16_000
 RATE = re.compile(r"^sr$|sampl\w*_?rate", re.IGNORECASE)
@@ -33,14 +34,19 @@ LENGTH = re.compile(r"length|_lens?$|seqlen", re.IGNORECASE)
 def attempts(inputs: Sequence[Input]) -> Iterator[list[Feeds]]:
     """Sets of batches to try in turn. Later ones are tamer, for models that refuse the first."""
     seen = []
-    for sizes in ATTEMPTS:
+    for sizes in axes.attempts(inputs):
         chosen = shapes(inputs, sizes)
-        if chosen in seen or any(np.prod(s, dtype=float) > LARGEST_INPUT for s in chosen.values()):
+        if chosen in seen or any(_too_large(one, chosen[one.name]) for one in inputs):
             continue
         seen.append(chosen)
         for tame in (False, True):
             makers = (_Maker(inputs, chosen, sizes, batch, tame) for batch in range(BATCHES))
             yield [{one.name: maker.make(one) for one in inputs} for maker in makers]
+
+
+def _too_large(one: Input, shape: tuple[int, ...]) -> bool:
+    guessed = any(isinstance(dim, str) for dim in (one.dims or ())[1:])
+    return math.prod(shape) > (LARGEST_GUESS if guessed else LARGEST_INPUT)
 
 
 class _Maker:

@@ -93,8 +93,10 @@ class _Search:
         return {node: units for node, units in owned if units}
 
     def run(self) -> Plan:
-        error = self.trials.error(self.start)
-        if error <= min(GOOD_ENOUGH, self._margin([])) or not self.units or self._is_futile(error):
+        good_enough = min(GOOD_ENOUGH, self._margin([]))
+        if self.trials.error(self.start) <= good_enough or not self.units or self._floor >= 1:
+            return self.start
+        if (error := self._excess(self.start)) <= good_enough:
             return self.start
         groups = [self._group(list(self.units), _squared(error))]
         if suspects := self._suspects(self.trials.local_errors(self.start)):
@@ -110,12 +112,16 @@ class _Search:
             groups += self._split(group, self._half(group.nodes))
         return self._settle(groups)
 
-    def _is_futile(self, error: float) -> bool:
-        """What is forced, or a narrow interface, may cause an error that no pin removes."""
-        if not (self.planner.forced or self.planner.graph.options.io == "convert"):
-            return False
-        floor = self.trials.error(self._pinning(self.open))
-        return floor > 1 or (error <= 1 and floor > 0.8 * error)
+    @cached_property
+    def _floor(self) -> float:
+        """The error that no pin removes: that of what is forced, or of a narrow interface."""
+        constrained = self.planner.forced or self.planner.graph.options.io == "convert"
+        return self.trials.error(self._pinning(self.open)) if constrained else 0
+
+    def _excess(self, plan: Plan, batch: int | None = None) -> float:
+        """The error above the floor, as a share of what the floor leaves of the tolerance."""
+        above = _squared(self.trials.error(plan, batch)) - self._floor**2
+        return math.sqrt(max(above, 0) / (1 - self._floor**2))
 
     def _has_time(self) -> bool:
         return time.monotonic() - self._started < REFINING_SECONDS
@@ -123,7 +129,7 @@ class _Search:
     def _measure(self, plan: Plan, batch: int | None = None) -> float:
         self.runs += 1
         self.planner.graph.options.progress("Repairing", self.runs, SEARCH_RUNS + RELEASE_RUNS + 2)
-        return self.trials.error(plan, batch)
+        return self._excess(plan, batch)
 
     def _pinning(self, units: Iterable[Unit]) -> Plan:
         return self.planner.plan(dict.fromkeys(units, REASON))
@@ -204,7 +210,7 @@ class _Search:
         """Try the choice for real, and widen it until it holds."""
         chosen = self._choose(groups)
         left = [group for group in _ranked(groups) if group not in chosen]
-        best, least, step = self.start, self.trials.error(self.start), 1
+        best, least, step = self.start, self._excess(self.start), 1
         while True:
             pins = self._units_of(n for group in chosen for n in group.nodes) if left else self.open
             error = self._measure(plan := self._pinning(pins))
@@ -226,7 +232,7 @@ class _Search:
                 break
             units = pending.pop(0)
             plan, batch = self._pinning(pins.difference(units)), self.trials.worst_batch(self.start)
-            if self._measure(plan, batch) <= allowed and self.trials.error(plan) <= allowed:
+            if self._measure(plan, batch) <= allowed and self._excess(plan) <= allowed:
                 pins = pins.difference(units)
             elif len(units) > 1:
                 pending += units[: len(units) // 2], units[len(units) // 2 :]

@@ -1,5 +1,6 @@
 """Decide, verify and repair: the part of a conversion that is the same for every graph format."""
 
+import gc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -42,14 +43,14 @@ def decide(graph: Graph, open_bench: Callable[[], Bench]) -> Outcome:
     options, skipped = graph.options, "--no-verify"
     if options.verify:
         try:
-            bench = open_bench()
-            return _verified(Planner(graph, bench.peaks, HEADROOM[bench.inputs]), bench)
+            return _verified(graph, open_bench())
         except (CannotRun, MemoryError) as cause:
             skipped = (
                 "too little memory to run the model"
                 if isinstance(cause, MemoryError)
                 else str(cause)
             )
+        gc.collect()  # what the runs held is needed for writing
         if options.inputs:
             raise InputError(f"{skipped}; without --inputs it is converted by static rules")
     planner = Planner(graph)
@@ -58,8 +59,8 @@ def decide(graph: Graph, open_bench: Callable[[], Bench]) -> Outcome:
     return Outcome(plan, verification, _damage(planner, plan))
 
 
-def _verified(planner: Planner, bench: Bench) -> Outcome:
-    options = planner.graph.options
+def _verified(graph: Graph, bench: Bench) -> Outcome:
+    planner, options = Planner(graph, bench.peaks, HEADROOM[bench.inputs]), graph.options
     trials = Trials(bench, options.allowed_error)
     plan = start = planner.plan()
     options.progress("Verifying", 0, 1)

@@ -54,6 +54,8 @@ GRAPHS = {
     "cast like": """h = MatMul(x, W) i = Constant <value_int = 3> () k = CastLike(i, h)
         m = Mul(h, k) y = MatMul(m, W)""",
     "existing casts": "h = MatMul(x, W) d = Cast <to = 11> (h) r = Relu(d) y = Cast <to = 1> (r)",
+    "scatter with a sum": """h = MatMul(x, W) i = Constant <value = int64[4,1] {0, 0, 1, 3}> ()
+        s = ScatterND <reduction = "add"> (h, i, h) y = MatMul(s, W)""",
     "skipped inputs": "h = MatMul(x, W) top = Constant <value_float = 0.5> () y = Clip(h, , top)",
 }
 

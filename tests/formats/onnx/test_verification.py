@@ -201,6 +201,25 @@ def test_made_up_inputs_suit_a_decoder_with_a_cache():
     assert np.abs(last["image"]).max() < 3
 
 
+@pytest.mark.parametrize(
+    ("axes", "kernel", "stride", "rows"),
+    [("c,h,w", (8, 1, 5, 5), "5, 5", 49), ("c,t", (8, 6, 2), "2", 75)],
+)
+def test_made_up_sizes_follow_the_position_table(axes, kernel, stride, rows):
+    body = f"""p = Conv <strides = [{stride}]> (x, W) f = Reshape(p, flat)
+        t = Transpose <perm = [0, 2, 1]> (f) y = Add(t, table)"""
+    constants = {"W": normal(*kernel), "flat": np.array([0, 8, -1]), "table": normal(1, rows, 8)}
+    assert narrowcast.convert(
+        dense(body, "float[n,r,8] y", f"float[n,{axes}] x", **constants)
+    ).verified
+
+
+def test_an_error_that_no_pin_removes_is_not_chased():
+    model = dense("h = MatMul(x, W) y = Add(h, offset)", offset=np.full(32, 200, "f4"))
+    report = narrowcast.convert(model, inputs=X, io="convert", tolerance=0.012)
+    assert report.verified and "h" not in kept(report)
+
+
 def test_compare_shows_where_a_model_goes_wrong():
     model = overflowing()
     naive = narrowcast.convert(model, force="*", verify=False).model
