@@ -35,7 +35,8 @@ class Planner:
         self.pins = _roots((unit, unit.fixed) for unit in graph.units if unit.fixed)
         wished, self.forced = wishes(graph)
         self.pins = wished | _roots(self._scope_pins()) | self.pins
-        self.forced -= self.pins.keys()
+        self.imposed = frozenset(self.pins)  # by the format or the user, not by the values
+        self.forced -= self.imposed
         self.converted = set(self.forced)
         if options.plan is None:
             rules = _roots(self._rule_pins(peaks, headroom))

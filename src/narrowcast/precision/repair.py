@@ -77,7 +77,9 @@ class _Search:
         return self._deep and spent > FRAGILE
 
     def spent_by(self, plan: Plan) -> float:
-        return self._cost(unit for unit in self._costs if not plan.converts(unit))
+        """The cost of what the model's own values keep wide."""
+        own = self._costs.keys() - self.planner.imposed
+        return self._cost(unit for unit in own if not plan.converts(unit))
 
     @cached_property
     def units(self) -> dict[Node, set[Unit]]:

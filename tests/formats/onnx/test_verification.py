@@ -90,6 +90,13 @@ def test_the_search_finds_weights_that_must_stay_wide():
     assert stored(result) == {"A": SINGLE, "B": SINGLE, "W": HALF}
 
 
+def test_what_the_user_keeps_wide_does_not_tighten_the_margin():
+    model = cancelling(layers=20, at=None)
+    free = narrowcast.convert(model, inputs=X, weights_only=True).verification.outputs[0].error
+    report = narrowcast.convert(model, inputs=X, weights_only=True, tolerance=3 * free)
+    assert set(stored(report.model).values()) == {HALF}
+
+
 def test_a_common_offset_does_not_hide_an_error():
     model = dense("h = MatMul(x, W) y = Add(h, offset)", offset=np.full(32, 3000, "f4"))
     (got,) = run_in_numpy(converted(model, X, verify=True, inputs=X).model, X)
