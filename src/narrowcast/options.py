@@ -10,7 +10,14 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy.typing as npt
 
 from narrowcast.errors import InputError, UsageError
-from narrowcast.numeric.formats import BFLOAT16, FORMATS, INT64, Format, format_of
+from narrowcast.numeric.formats import (
+    BFLOAT16,
+    FORMATS,
+    INT64,
+    Format,
+    format_of,
+    refuse_quantization,
+)
 from narrowcast.numeric.modes import Mode, Overflow, Rounding
 from narrowcast.results import Decision
 from narrowcast.storage.progress import Progress, silent
@@ -40,8 +47,7 @@ def parse_targets(specs: Iterable[object]) -> Targets:
             floats = [row for row in FORMATS if row.is_float and row.bits > 8]
             chosen, sources = general, floats if target.is_float else [INT64]
         for source in sources:
-            if source.is_float and not target.is_float:
-                raise UsageError(f"{source} to {target} is quantization, which is not supported")
+            refuse_quantization(source, target)
             if chosen.setdefault(source, target) is not target:
                 raise UsageError(f"two targets for {source}: {chosen[source]} and {target}")
     return general | specific

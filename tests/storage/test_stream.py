@@ -8,7 +8,8 @@ from narrowcast import InputError, RangeError, cast
 from narrowcast.numeric.fit import measure_buffer
 from narrowcast.numeric.formats import FLOAT16, FLOAT32
 from narrowcast.numeric.modes import Mode
-from narrowcast.storage.stream import Converted, measure, write
+from narrowcast.storage.pieces import Converted
+from narrowcast.storage.stream import measure, write
 from narrowcast.storage.tensor import Extent, Tensor
 from narrowcast.storage.tiles import CHUNK
 

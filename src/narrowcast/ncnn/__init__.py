@@ -11,7 +11,8 @@ from narrowcast.precision.operators import Choices
 from narrowcast.results import Report
 from narrowcast.storage.output import staged
 from narrowcast.storage.parampair import existing_pair, pair_of, write_param
-from narrowcast.storage.stream import Converted, Piece, write
+from narrowcast.storage.pieces import Converted, Piece
+from narrowcast.storage.stream import write
 from narrowcast.storage.tensor import Tensor
 
 UNTAGGED = "ncnn reads these only as float32"

@@ -119,3 +119,8 @@ def format_of(spec: object) -> Format:
     if found := BY_NAME.get(name.strip().lower().removeprefix("torch.")):
         return found
     raise UsageError(f"unknown type {name!r}; choose from {', '.join(f.name for f in FORMATS)}")
+
+
+def refuse_quantization(source: Format, target: Format) -> None:
+    if source.is_float and not target.is_float:
+        raise UsageError(f"{source} to {target} is quantization, which is not supported")

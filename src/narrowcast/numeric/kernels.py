@@ -5,8 +5,7 @@ import threading
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from narrowcast.errors import UsageError
-from narrowcast.numeric.formats import Format
+from narrowcast.numeric.formats import Format, refuse_quantization
 from narrowcast.numeric.modes import Mode, Overflow, Rounding
 from narrowcast.numeric.operands import PLAIN, Access
 
@@ -28,7 +27,7 @@ if hasattr(os, "register_at_fork"):
 def converter(
     source: Format, target: Format, mode: Mode, access: tuple[Access, ...] = PLAIN
 ) -> "Kernel":
-    _refuse_quantization(source, target)
+    refuse_quantization(source, target)
     with building:
         return _converter(
             source, target, mode.rounding, mode.overflow, mode.flush_subnormals, access
@@ -36,7 +35,7 @@ def converter(
 
 
 def measurer(source: Format, target: Format) -> "Kernel":
-    _refuse_quantization(source, target)
+    refuse_quantization(source, target)
     with building:
         return _measurer(source, target)
 
@@ -82,8 +81,3 @@ def _tallier(source: Format) -> "Kernel":
     from narrowcast.numeric import cpu, jit, steps
 
     return jit.Kernel(partial(steps.tally_exponents, source), 8, cpu.host())
-
-
-def _refuse_quantization(source: Format, target: Format) -> None:
-    if source.is_float and not target.is_float:
-        raise UsageError(f"{source} to {target} is quantization, which is not supported")

@@ -46,7 +46,7 @@ class OnnxBench:
         self.description, options = description, description.graph.options
         needed = MEMORY * sum(v.tensor.nbytes for v in description.graph.stored if v.tensor)
         if needed > _free_memory():
-            raise CannotRun("too little memory to run the model")
+            raise MemoryError
         # Rounding that the conversion does away with is no part of what the result should match.
         rounded = [row for row in HALVES if options.weights_only or not options.target_of(row)]
         self.reference = Reference(description.model, options, rounded)

@@ -57,15 +57,15 @@ class Crossing:
             )
             node.write(value, scope.fixed(node, f"counter {slot}", value, reason))
 
-    def inward(self, slot: int, inner: Scope, inner_slot: int, role: Role) -> Node:
+    def inward(self, slot: int, inner: Scope, role: Role) -> Node:
         value = self.scope.lookup(self.proto.input[slot])
         assert value
         node, unit = self._passage(role, f"input {slot}", value)
         self.scope.connect(node.read(value, unit), slot)
-        name = input_names(inner.body)[inner_slot]
+        name = input_names(inner.body)[slot]
         shape = value.shape if self.formal is None else inner.kinds.get(name, Kind()).shape
         kind = self.scope.kind(value)._replace(shape=shape)
-        node.write(inner.define(name, inner_slot, kind, value), unit)
+        node.write(inner.define(name, slot, kind, value), unit)
         return node
 
     def outward(

@@ -162,7 +162,7 @@ class _Describer:
         crossing = Crossing(scope, proto, label, op, None)
         for slot, name in enumerate(function.input):
             if slot < len(proto.input) and scope.lookup(proto.input[slot]):
-                crossing.inward(slot, inner, slot, Role.MOVE)
+                crossing.inward(slot, inner, Role.MOVE)
             else:
                 inner.names[name] = None
         for slot, result in enumerate(self._nodes(inner)):
@@ -185,7 +185,7 @@ class _Describer:
         body = self._enter(scope, attributes["body"].g, label)
         crossing.fixed_inputs(skip_in, body)
         entries = [
-            crossing.inward(slot, body, slot, Role.CARRY if slot < skip_in + states else Role.MOVE)
+            crossing.inward(slot, body, Role.CARRY if slot < skip_in + states else Role.MOVE)
             for slot in range(skip_in, len(proto.input))
         ]
         for slot, result in enumerate(self._nodes(body)[skip_out:]):

@@ -30,11 +30,7 @@ INLINE_BYTES = 1024  # smaller tensors stay in the skeleton, where shape inferen
 MARKER = f"#{secrets.token_hex(8)}:"
 DATA_FIELDS = ("raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data")
 TYPE_NAMES: dict[int, str] = {code: name.lower() for name, code in TensorProto.DataType.items()}
-FORMATS = {
-    code: BY_NAME[name]
-    for code, onnx_name in TYPE_NAMES.items()
-    if (name := onnx_name.replace("float8", "float8_")) in BY_NAME
-}
+FORMATS = {code: BY_NAME[name] for code, name in TYPE_NAMES.items() if name in BY_NAME}
 CODES = {row: code for code, row in FORMATS.items()}
 
 
@@ -69,6 +65,17 @@ class Model:
         if tensor.external_data and (place := tensor.external_data[0].value).startswith(MARKER):
             return self.payloads[int(place.removeprefix(MARKER))]
         return None
+
+    def placeholders(self) -> Iterator[tuple[TensorProto, Piece]]:
+        for _, tensor in named_tensors(self.proto):
+            if (payload := self.payload(tensor)) is not None:
+                yield tensor, payload
+
+    def fill(self) -> ModelProto:
+        """Put every payload into the skeleton, which is then the whole model."""
+        for tensor, payload in self.placeholders():
+            inline(tensor, payload)
+        return self.proto
 
     def tensor(self, proto: TensorProto, name: str) -> Tensor:
         row, shape = FORMATS.get(proto.data_type), tuple(proto.dims)

@@ -15,8 +15,7 @@ import onnxruntime as ort
 from onnx import GraphProto, TensorProto, helper
 
 from narrowcast.errors import UsageError
-from narrowcast.onnx.model import MARKER, Model, as_buffer, inline, named_tensors, nested
-from narrowcast.onnx.writer import to_proto
+from narrowcast.onnx.model import MARKER, Model, as_buffer, nested
 from narrowcast.precision.bench import CannotRun, Endless
 from narrowcast.precision.metrics import Array
 from narrowcast.storage.pieces import size_of
@@ -53,10 +52,9 @@ def crashes_the_optimizer(model: Model) -> bool:
     Weights are part of what it optimizes, so they go along unless they are large.
     """
     model = model.copy()
-    payloads = (model.payload(tensor) for _, tensor in named_tensors(model.proto))
-    if sum(size_of(payload) for payload in payloads if payload is not None) > LOADED_WHOLE:
+    if sum(size_of(payload) for _, payload in model.placeholders()) > LOADED_WHOLE:
         _hoist_weights(model)
-    command, data = [sys.executable, "-P", "-c", LOAD], to_proto(model).SerializeToString()
+    command, data = [sys.executable, "-P", "-c", LOAD], model.fill().SerializeToString()
     return subprocess.run(command, input=data, capture_output=True).returncode not in (0, 1)
 
 
@@ -155,7 +153,5 @@ def _hoist_weights(model: Model) -> dict[str, Any]:
                 del graph.initializer[index]
                 if graph is not main:
                     graph.node.insert(0, helper.make_node("Identity", [name], [own]))
-    for _, tensor in named_tensors(model.proto):
-        if (payload := model.payload(tensor)) is not None:
-            inline(tensor, payload)
+    model.fill()
     return weights

@@ -36,9 +36,8 @@ def for_trials(model: Model) -> Description:
 
 
 def _is_weight(unit: Unit) -> bool:
-    tensor = unit.value.tensor if unit.value and unit.kind == "tensor" else None
     shared = unit.value and any(port.node is None for port in unit.value.uses)
-    return tensor is not None and tensor.nbytes >= INLINE_BYTES and not shared
+    return unit.tensor is not None and unit.tensor.nbytes >= INLINE_BYTES and not shared
 
 
 @dataclass(frozen=True)

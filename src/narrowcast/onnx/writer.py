@@ -7,7 +7,7 @@ from pathlib import Path
 from onnx import ModelProto, TensorProto
 
 from narrowcast.onnx import wire
-from narrowcast.onnx.model import MARKER, Model, inline, named_tensors
+from narrowcast.onnx.model import MARKER, Model
 from narrowcast.options import Options
 from narrowcast.storage import stream
 from narrowcast.storage.output import staged
@@ -39,11 +39,7 @@ def size(model: Model) -> int:
 
 def to_proto(model: Model) -> ModelProto:
     """The whole model in memory."""
-    proto = model.copy().proto
-    for _, tensor in named_tensors(proto):
-        if (payload := model.payload(tensor)) is not None:
-            inline(tensor, payload)
-    return proto
+    return model.copy().fill()
 
 
 def _inline_pieces(model: Model) -> list[Piece]:
@@ -65,11 +61,9 @@ def _inline_pieces(model: Model) -> list[Piece]:
 
 
 def _external_pieces(model: Model, location: str) -> tuple[list[Piece], list[Piece]]:
-    proto, offset = model.copy().proto, 0
+    model, offset = model.copy(), 0
     pieces: list[Piece] = []
-    for _, tensor in named_tensors(proto):
-        if (payload := model.payload(tensor)) is None:
-            continue
+    for tensor, payload in model.placeholders():
         padding = bytes(-offset % ALIGNMENT)
         entries = {
             "location": location,
@@ -81,4 +75,4 @@ def _external_pieces(model: Model, location: str) -> tuple[list[Piece], list[Pie
             tensor.external_data.add(key=key, value=str(value))
         pieces += padding, payload
         offset += len(padding) + size_of(payload)
-    return [proto.SerializeToString()], pieces
+    return [model.proto.SerializeToString()], pieces

@@ -18,7 +18,7 @@ from narrowcast.pnnx.values import TYPE_OF_FORMAT, TYPES, parameter
 from narrowcast.results import Report
 from narrowcast.storage.output import check_destinations
 from narrowcast.storage.parampair import ENCODING_ERRORS, Line
-from narrowcast.storage.stream import Converted, Piece
+from narrowcast.storage.pieces import Converted, Piece
 from narrowcast.storage.tensor import Tensor
 
 DOMAIN = "pnnx"

@@ -15,7 +15,7 @@ from narrowcast.pnnx.values import TYPE_OF_FORMAT, TypedShape
 from narrowcast.precision.operators import Choices
 from narrowcast.results import Decision
 from narrowcast.storage.parampair import Line
-from narrowcast.storage.stream import Converted
+from narrowcast.storage.pieces import Converted
 
 # Also inside expressions, such as `add(@0,mul(@1,-1.0e9))`. Integers are sizes and indices.
 FLOAT_LITERAL = re.compile(r"(?<![\w.])\d+(?:\.\d*(?:e[-+]?\d+)?|e[-+]?\d+)", re.ASCII)

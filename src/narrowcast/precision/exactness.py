@@ -137,14 +137,12 @@ def _deliberate_casts(analysis: Analysis) -> Iterator[Pin]:
             if before < after or opens:
                 raised[node.outputs[0]] = before < after
             continue
+        widened = any(map(raised.get, data))
         if node.role is Role.PRODUCT:
-            widened = any(map(raised.get, data))
             if not (widened and all(raised.get(v) or _stored_narrow(analysis, v) for v in data)):
                 continue
-        else:
-            widened = any(map(raised.get, data))
-            if not (widened or (any(v in raised for v in data) and node.outputs[0] in bracketed)):
-                continue
+        elif not (widened or (any(v in raised for v in data) and node.outputs[0] in bracketed)):
+            continue
         if node.role not in CARRIERS:
             yield from pin_node(node, "the model casts up here on purpose")
         raised |= dict.fromkeys(filter(is_float, node.outputs), widened)

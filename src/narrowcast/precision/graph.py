@@ -81,6 +81,15 @@ class Unit:
     leader: "Unit | None" = None
 
     @property
+    def tensor(self) -> Tensor | None:
+        """The stored values whose format this decides."""
+        return self.value.tensor if self.value and self.kind == "tensor" else None
+
+    @property
+    def elements(self) -> int:
+        return self.tensor.count if self.tensor else 0
+
+    @property
     def root(self) -> "Unit":
         """The unit that stands for all that are tied to this one."""
         unit = self

@@ -41,16 +41,15 @@ class Plan:
         return [self._decision(unit) for unit in self.graph.units]
 
     def _decision(self, unit: Unit) -> Decision:
-        node, tensor = unit.node, unit.value.tensor if unit.value else None
         return Decision(
             unit.kind,
             unit.name,
             unit.source.name,
             (unit.target if self.converts(unit) else unit.source).name,
             self.kept.get(unit.root, "--force" if unit.root in self.forced else ""),
-            op=node.op if node else "",
+            op=unit.node.op if unit.node else "",
             variable=unit.variable,
-            elements=tensor.count if tensor and unit.kind == "tensor" else 0,
+            elements=unit.elements,
             heavy=is_heavy(unit),
         )
 

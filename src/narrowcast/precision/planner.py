@@ -120,7 +120,7 @@ class Planner:
         objections = {value.unit: reason for value, reason in self.misfits.items()}
         objections |= {u: why for u, why in self.integers.pins() if u and u.kind == "tensor"}
         for unit, reason in objections.items():
-            if unit and unit.root in self.converted - self.forced:
+            if unit and unit.root in self.converted and unit.root not in self.forced:
                 if unit.name not in was_forced:
                     advice = "convert without the plan, or edit it"
                     raise RangeError(f"--plan converts {unit.name!r}, but {reason}; {advice}")

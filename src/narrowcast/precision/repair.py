@@ -65,11 +65,11 @@ class _Search:
         inner = [unit for unit in planner.graph.units if unit.kind in ("node", "tensor")]
         ends = {unit.root for unit in planner.graph.units if unit.kind in ("input", "output")}
         self.open = {unit.root for unit in inner if start.converts(unit)} - planner.forced - ends
-        weights, heavy = sum(map(_elements, inner)) or 1, sum(map(is_heavy, inner)) or 1
+        weights, heavy = sum(u.elements for u in inner) or 1, sum(map(is_heavy, inner)) or 1
         self._deep = heavy >= DEEP
         self._costs: dict[Unit, float] = {}
         for unit in inner:
-            cost = _elements(unit) / weights + is_heavy(unit) / heavy + LIGHT_COST / len(inner)
+            cost = unit.elements / weights + is_heavy(unit) / heavy + LIGHT_COST / len(inner)
             self._costs[unit.root] = self._costs.get(unit.root, 0) + cost
         self._spent = self.spent_by(start)
 
@@ -251,11 +251,6 @@ def _ranked(groups: list[Group]) -> list[Group]:
 
 def _energy(groups: list[Group]) -> float:
     return sum(group.energy for group in groups)
-
-
-def _elements(unit: Unit) -> int:
-    tensor = unit.value.tensor if unit.value and unit.kind == "tensor" else None
-    return tensor.count if tensor else 0
 
 
 def _read_by_nodes(value: Value) -> bool:

@@ -14,8 +14,9 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 from isal import isal_zlib
 
 from narrowcast.errors import FileError, InputError
+from narrowcast.storage.pieces import Piece, size_of
 from narrowcast.storage.progress import Progress, silent
-from narrowcast.storage.stream import Piece, size_of, write
+from narrowcast.storage.stream import write
 from narrowcast.storage.tensor import Extent
 from narrowcast.storage.workers import Workspace, run
 

@@ -19,8 +19,6 @@ from narrowcast.storage.tensor import Extent, Tensor
 from narrowcast.storage.tiles import read_run, read_tile, write_tile
 from narrowcast.storage.workers import Workspace
 
-__all__ = ["Converted", "Piece", "measure", "scan", "size_of", "write"]
-
 Result = TypeVar("Result")
 
 BYTE = format_of("uint8")

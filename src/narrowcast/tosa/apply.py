@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from narrowcast.numeric.formats import Format
 from narrowcast.precision.graph import Port, Role, Value
 from narrowcast.precision.plan import Plan
-from narrowcast.storage.stream import Converted
+from narrowcast.storage.pieces import Converted
 from narrowcast.tosa.describe import Description
 from narrowcast.tosa.model import Block, Operator
 from narrowcast.tosa.operators import FLOATS, MATMULS, accumulator

@@ -13,7 +13,8 @@ from narrowcast.precision.bench import CannotRun
 from narrowcast.precision.verification import decide
 from narrowcast.results import Report
 from narrowcast.storage.output import staged
-from narrowcast.storage.stream import size_of, write
+from narrowcast.storage.pieces import size_of
+from narrowcast.storage.stream import write
 from narrowcast.tosa.apply import Rewrite
 from narrowcast.tosa.describe import Description
 from narrowcast.tosa.model import Model

@@ -10,7 +10,7 @@ from narrowcast.numeric.modes import Mode
 from narrowcast.options import Options
 from narrowcast.precision.graph import Graph, Node, Port, Role, Unit, Use, Value
 from narrowcast.precision.wishes import touching
-from narrowcast.storage.stream import Converted
+from narrowcast.storage.pieces import Converted
 from narrowcast.storage.tensor import Tensor
 from narrowcast.tosa.model import Block, Model, Operator, format_of_tensor
 from narrowcast.tosa.operators import MATMULS, SIGNATURES, USES, accumulator, is_free

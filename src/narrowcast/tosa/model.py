@@ -9,7 +9,7 @@ from pathlib import Path
 
 from narrowcast.errors import InputError
 from narrowcast.numeric.formats import Format
-from narrowcast.storage.stream import size_of
+from narrowcast.storage.pieces import size_of
 from narrowcast.storage.tensor import Extent, Tensor
 from narrowcast.tosa import reader
 from narrowcast.tosa.reader import Table

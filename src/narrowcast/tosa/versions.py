@@ -6,7 +6,7 @@ from itertools import chain, count
 from narrowcast.numeric.formats import FLOAT32, Format
 from narrowcast.numeric.modes import Mode
 from narrowcast.precision.graph import Value
-from narrowcast.storage.stream import Converted
+from narrowcast.storage.pieces import Converted
 from narrowcast.tosa.reader import Table
 from narrowcast.tosa.schema import OPERATOR_CODES, TYPE_CODES
 

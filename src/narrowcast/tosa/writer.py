@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from flatbuffers import Builder, packer
 
-from narrowcast.storage.stream import Piece, size_of
+from narrowcast.storage.pieces import Piece, size_of
 from narrowcast.storage.tensor import Extent
 from narrowcast.tosa.reader import MAX_GRAPH_BYTES, WORD, Table
 from narrowcast.tosa.schema import (
