@@ -37,6 +37,7 @@ def commands() -> None:
     """Move ML models and tensors to lower precision, and show that the result is still right."""
 
 
+@process.quick_exit()
 def main() -> None:
     process.prepare()
     try:

@@ -7,6 +7,8 @@ import io
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import click
 
@@ -17,7 +19,6 @@ STOP_SIGNALS = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGXCPU", "SIGBREAK")  # no sys
 
 def prepare() -> None:
     gc.set_threshold(100_000)  # a graph is many long-lived objects, so collecting finds nothing
-    atexit.register(gc.freeze)  # spares the collections at exit
     # NumPy's threads otherwise spin for their first 0.1 s, on cores that the job could use.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")  # as a power of two, in clock cycles
     for name in STOP_SIGNALS:
@@ -31,6 +32,21 @@ def prepare() -> None:
     sys.stderr = sys.stderr or io.StringIO()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not suit the terminal
+
+
+@contextmanager
+def quick_exit() -> Iterator[None]:
+    """Skip the interpreter's teardown, which frees every object and is a tenth of a small job.
+
+    Exit handlers run in reverse order, so those that the job registers still come first.
+    """
+    status = None
+    atexit.register(lambda: isinstance(status, int) and os._exit(status))
+    try:
+        yield
+    except SystemExit as request:
+        status = request.code
+        raise
 
 
 def say(text: str, *, err: bool = False) -> None:
