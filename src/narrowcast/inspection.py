@@ -1,11 +1,11 @@
 """What `inspect` finds, as plain data. `narrowcast.report` renders it."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
 
+from msgspec import Struct
 
-@dataclass(slots=True)
-class TensorFacts:
+
+class TensorFacts(Struct):
     """One stored tensor. Types such as bool are not read, and have no range."""
 
     name: str
@@ -22,11 +22,10 @@ class TensorFacts:
     overflowed: int = 0
     vanished: int = 0
     error: float = 0.0  # relative L2, of rounding the values that do not overflow
-    exponents: dict[int, int] = field(default_factory=dict)  # values by floor(log2(abs(x)))
+    exponents: dict[int, int] = {}  # values by floor(log2(abs(x)))
 
 
-@dataclass(frozen=True)
-class TypeShare:
+class TypeShare(Struct, frozen=True):
     """All tensors of one type."""
 
     type: str
@@ -35,8 +34,7 @@ class TypeShare:
     bytes: int
 
 
-@dataclass(frozen=True)
-class Inspection:
+class Inspection(Struct, frozen=True):
     """The result of `inspect`."""
 
     source: Path | None  # None for a state dict

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy.typing as npt
+from msgspec import Struct
 
 from narrowcast.errors import InputError, UsageError
 from narrowcast.numeric.formats import (
@@ -56,8 +56,7 @@ def parse_targets(specs: Iterable[object]) -> Targets:
     return general | specific
 
 
-@dataclass(frozen=True, kw_only=True)
-class Overrides:
+class Overrides(Struct, frozen=True, kw_only=True):
     """The user's say on single nodes and tensors."""
 
     keep: tuple[str, ...] = ()
@@ -65,14 +64,13 @@ class Overrides:
     force: tuple[str, ...] = ()
     plan: tuple[Decision, ...] | None = None  # the decisions of a report, to replay
     rewrites: tuple[Rewrite, ...] = ()  # and its rewrites
-    parts: Mapping[str, "Overrides"] = field(default_factory=dict)  # a folder's plan, by model
+    parts: Mapping[str, "Overrides"] = {}  # a folder's plan, by model
 
 
-@dataclass(frozen=True, kw_only=True)
-class Policy:
+class Policy(Struct, frozen=True, kw_only=True):
     """What to convert, to what, and for which device. This is all that planning gets."""
 
-    targets: Targets = field(default_factory=dict)
+    targets: Targets = {}
     scaled: str | None = None  # the name of a scaled encoding, for a checkpoint's linear layers
     dequantize: bool = False
     rounding: Rounding = "nearest-even"
@@ -97,14 +95,13 @@ class Policy:
         return None if target is source else target
 
 
-@dataclass(frozen=True, kw_only=True)
-class Checks:
+class Checks(Struct, frozen=True, kw_only=True):
     """How a result is verified, or two models compared."""
 
     verify: bool = True
     inputs: tuple[Sample, ...] = ()
     tolerance: float | None = None
-    tolerances: Mapping[str, float] = field(default_factory=dict)  # for single outputs
+    tolerances: Mapping[str, float] = {}  # for single outputs
     measure: Measure | None = None
     provider: str | None = None
     libraries: tuple[Path, ...] = ()  # of custom operators
@@ -127,8 +124,7 @@ class Checks:
         return BFLOAT16_TOLERANCE if BFLOAT16 in formats else DEFAULT_TOLERANCE
 
 
-@dataclass(frozen=True, kw_only=True)
-class TensorOptions:
+class TensorOptions(Struct, frozen=True, kw_only=True):
     """What only tensor files take."""
 
     layout: str | None = None
@@ -139,15 +135,14 @@ class TensorOptions:
     leave: frozenset[str] = frozenset()  # files of a folder that another format writes
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(Struct, frozen=True, kw_only=True):
     """What a file format gets. It hands each layer below it the group that the layer uses."""
 
     policy: Policy = Policy()
     checks: Checks = Checks()
     tensors: TensorOptions = TensorOptions()
     accumulate: Format | None = None  # of TOSA's sums
-    data_files: Mapping[Path, str] = field(default_factory=dict)  # new places of ONNX external data
+    data_files: Mapping[Path, str] = {}  # new places of ONNX external data
     overwrite: bool = False
     progress: Progress = silent
 

@@ -1,14 +1,15 @@
 """What a job found and did, as plain data. `narrowcast.report` renders it."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from narrowcast.reasons import Reason
 
 
-@dataclass(slots=True)
-class Decision:
+class Decision(Struct):
     """The type given to one stored tensor, one type variable of a node, or one input or output."""
 
     kind: Literal["tensor", "node", "input", "output"]
@@ -32,8 +33,7 @@ class Decision:
         return self.before != self.after
 
 
-@dataclass(frozen=True, slots=True)
-class Rewrite:
+class Rewrite(Struct, frozen=True):
     """A change to a graph that leaves its function as it is, and makes 16 bits safe or cheap."""
 
     kind: str
@@ -41,8 +41,7 @@ class Rewrite:
     figure: float | None = None  # such as a scale
 
 
-@dataclass(frozen=True, slots=True)
-class Difference:
+class Difference(Struct, frozen=True):
     """How far one output or tensor is from its reference."""
 
     name: str
@@ -54,8 +53,7 @@ class Difference:
     tolerance: float | None = None  # if the user gave this output one of its own
 
 
-@dataclass(frozen=True, slots=True)
-class TracePoint:
+class TracePoint(Struct, frozen=True):
     """One node's output, in the order of execution."""
 
     name: str
@@ -65,16 +63,14 @@ class TracePoint:
     error: float | None = None  # relative L2, estimated from a sample of the elements
 
 
-@dataclass(frozen=True)
-class TradeOff:
+class TradeOff(Struct, frozen=True):
     """What a larger tolerance would give."""
 
     size: float  # of the stored tensors, as a share of the original's
     tolerance: float
 
 
-@dataclass(frozen=True)
-class ProviderRun:
+class ProviderRun(Struct, frozen=True):
     """What a real onnxruntime provider did with the result."""
 
     name: str
@@ -83,15 +79,14 @@ class ProviderRun:
     seconds_after: float | None = None
 
 
-@dataclass(frozen=True)
-class Verification:
+class Verification(Struct, frozen=True):
     status: Literal["passed", "failed", "skipped"]
     reason: str = ""  # why it was skipped or failed
     inputs: Literal["given", "made-up"] | None = None
     batches: int = 0
     tolerance: float | None = None
-    outputs: list[Difference] = field(default_factory=list)
-    trace: list[TracePoint] = field(default_factory=list)
+    outputs: list[Difference] = []
+    trace: list[TracePoint] = []
     device: str | None = None  # that the verdict holds for
     steps: int = 0  # calls in the longest episode
     narrow_sum_error: float | None = None  # to expect where sums are kept in 16 bits, as on WebGPU
@@ -99,8 +94,7 @@ class Verification:
     provider: ProviderRun | None = None
 
 
-@dataclass
-class Report:
+class Report(Struct):
     """The result of `convert`."""
 
     format: str
@@ -110,24 +104,27 @@ class Report:
     size_after: int
     decisions: list[Decision]  # one for everything that a target applies to
     verification: Verification | None = None  # None for files that cannot be run
-    notes: list[str] = field(default_factory=list)  # whole sentences that the user should read
-    settings: dict[str, Any] = field(default_factory=dict)  # the options that a replay needs
-    model: Any = field(default=None, repr=False)  # the new onnx.ModelProto, if one was given
-    rewrites: list[Rewrite] = field(default_factory=list)
+    notes: list[str] = []  # whole sentences that the user should read
+    settings: dict[str, Any] = {}  # the options that a replay needs
+    model: Any = None  # the new onnx.ModelProto, if one was given
+    rewrites: list[Rewrite] = []
     traffic_before: int | None = None  # bytes of activations that one call moves
     traffic_after: int | None = None
-    parts: list["Report"] = field(default_factory=list)  # of a folder: one for each model
+    parts: list["Report"] = []  # of a folder: one for each model
     part: str = ""  # its name among a folder's parts
     copied: str = ""  # why a part was copied, and not converted
     refusal: str = ""  # the message of the error that came with this report
+
+    def __repr__(self) -> str:
+        """Without the model, which would spell out every weight."""
+        return Struct.__repr__(replace(self, model=None))
 
     @property
     def verified(self) -> bool:
         return self.verification is not None and self.verification.status == "passed"
 
 
-@dataclass
-class Comparison:
+class Comparison(Struct):
     """The result of `compare`."""
 
     first: Path | None
@@ -137,8 +134,8 @@ class Comparison:
     passed: bool
     method: str = ""  # how two models were run, and on what
     first_divergence: TracePoint | None = None
-    trace: list[TracePoint] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    trace: list[TracePoint] = []
+    notes: list[str] = []
     provider: ProviderRun | None = None
-    parts: list["Comparison"] = field(default_factory=list)  # of two folders: one for each model
+    parts: list["Comparison"] = []  # of two folders: one for each model
     part: str = ""  # its name among them

@@ -1,5 +1,6 @@
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from narrowcast.reasons import Reason, Why
 from narrowcast.report import summary

@@ -96,7 +96,7 @@ def refuse_foreign(options: Options, handler: Handler, allowed: Iterable[str] = 
         options.tensors,
     ):
         default = type(group)()
-        for name in sorted(foreign.intersection(vars(group))):
+        for name in sorted(foreign.intersection(group.__struct_fields__)):
             if getattr(group, name) == getattr(default, name):
                 continue
             flag = FLAGS.get(name, "--" + name.replace("_", "-"))

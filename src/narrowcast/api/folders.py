@@ -5,10 +5,11 @@ import gc
 import math
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path, PurePosixPath
+
+from msgspec.structs import replace
 
 from narrowcast.api.shares import Dealer, Names
 from narrowcast.errors import InputError, NoGainError, ResultError, UsageError

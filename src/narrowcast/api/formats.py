@@ -1,9 +1,10 @@
 """The table of file formats, and which one a path holds."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from narrowcast.errors import InputError, MissingFileError
 from narrowcast.formats import FormatModule
@@ -15,8 +16,7 @@ from narrowcast.storage.paths import refuse_pointer
 from narrowcast.storage.tensor import Tensor
 
 
-@dataclass(frozen=True)
-class Handler:
+class Handler(Struct, frozen=True):
     title: str
     load: Callable[[], FormatModule]
     suffixes: tuple[str, ...]

@@ -1,9 +1,10 @@
 """The file that --report names."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from narrowcast.api.arguments import PathLike, path_of
 from narrowcast.errors import DestinationError, UsageError
@@ -14,8 +15,7 @@ if TYPE_CHECKING:
     from narrowcast.results import Comparison, Report
 
 
-@dataclass(frozen=True)
-class ReportFile:
+class ReportFile(Struct, frozen=True):
     """Checked before the work starts, and written when it ends. Without a path it does nothing."""
 
     path: Path | None

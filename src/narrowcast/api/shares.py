@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from typing import TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from narrowcast.errors import InputError
 from narrowcast.options import Options, Sample, matching
@@ -12,8 +14,7 @@ from narrowcast.verify.workloads.samples import Unsuited
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
-class Names:
+class Names(Struct, frozen=True):
     """What the user's options can name in one model."""
 
     model: str  # its path in the folder, which may come before any name, as in `m.onnx/weight`

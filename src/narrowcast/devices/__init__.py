@@ -4,13 +4,12 @@ The planner and the emulator both read these records. A new device is one more r
 kernel table from scripts/kernel_tables.py.
 """
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from narrowcast.devices.kernel_table import Binding, kernels
 
 
-@dataclass(frozen=True)
-class Device:
+class Device(Struct, frozen=True):
     name: str
     provider: str  # onnxruntime's name for it
     computes_narrow: bool = True  # false where 16 bits are only worth having as storage

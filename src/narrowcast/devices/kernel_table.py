@@ -7,17 +7,17 @@ versions, then the types that each type variable may take:
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
+
+from msgspec import Struct
 
 from narrowcast.numeric.formats import Format
 
 Binding = Iterable[tuple[str, Format]]  # a format for each of the schema's type variables
 
 
-@dataclass(frozen=True)
-class Kernel:
+class Kernel(Struct, frozen=True):
     first: int
     last: int | None
     types: dict[str, list[str]]

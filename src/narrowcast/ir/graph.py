@@ -1,12 +1,10 @@
-"""Values, the nodes between them, and the type variables that a plan decides.
-
-They refer to each other, so they have no generated `repr`, which would print the whole graph.
-"""
+"""Values, the nodes between them, and the type variables that a plan decides."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import Literal, NamedTuple
+
+from msgspec import Struct
 
 from narrowcast.numeric.formats import Format
 from narrowcast.reasons import Reason
@@ -71,8 +69,13 @@ class Use(Enum):
     MASK = auto()  # added to attention scores inside the node
 
 
-@dataclass(eq=False, slots=True, repr=False)
-class TypeVariable:
+class _Linked(Struct, eq=False):
+    """These refer to each other, so a generated `repr` would print the whole graph."""
+
+    __repr__ = object.__repr__
+
+
+class TypeVariable(_Linked):
     """One choice of format: for a stored tensor, an input, an output or a node's type parameter."""
 
     kind: Literal["tensor", "node", "input", "output"]
@@ -105,8 +108,7 @@ class TypeVariable:
         return variable
 
 
-@dataclass(eq=False, slots=True, repr=False)
-class Value:
+class Value(_Linked):
     name: str
     format: Format | None  # of its elements; None for booleans, strings and unknown types
     size: int = 1  # elements, roughly; weighs the cost of a Cast
@@ -115,7 +117,7 @@ class Value:
     tensor: Tensor | None = None
     holder: tuple[str, str] | None = None  # name and operator of a node that only holds the tensor
     shape: tuple[int | None, ...] | None = None
-    uses: list["Port"] = field(default_factory=list)
+    uses: list["Port"] = []
     boolean: bool = False
     safe: bool = False  # a rewrite has made it fit 16 bits, so the static rules' hazards end here
     scope: int = 0  # the number of the body that defines it; 0 is the main graph
@@ -126,8 +128,7 @@ class Value:
         return f"{self.scope}:{self.name}" if self.scope else self.name
 
 
-@dataclass(eq=False, slots=True, repr=False)
-class Port:
+class Port(_Linked):
     """A place where a value is read. A Cast goes in front if it is read in another format."""
 
     value: Value
@@ -144,14 +145,13 @@ class Schema(NamedTuple):
     version: int
 
 
-@dataclass(eq=False, slots=True, repr=False)
-class Node:
+class Node(_Linked):
     name: str
     op: str
     role: Role
-    inputs: list[Port] = field(default_factory=list)
-    outputs: list[Value] = field(default_factory=list)
-    variables: list[TypeVariable] = field(default_factory=list)
+    inputs: list[Port] = []
+    outputs: list[Value] = []
+    variables: list[TypeVariable] = []
     terms: int | None = None  # how many elements a SUM or MEAN adds, or a LOOKUP picks among
     opaque: bool = False  # computes in exactly its declared types, which nothing can emulate
     schema: Schema | None = None

@@ -2,11 +2,11 @@
 
 import os
 import struct
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 from numpy import empty, ndarray  # by name: a small cast notices each lookup in NumPy's module
 
 from narrowcast.errors import InputError, RangeError, UsageError
@@ -86,8 +86,7 @@ def _cast_into(out: Array, values: Array, conversion: "Conversion", key: int) ->
         patterns(out)[...] = patterns(result)
 
 
-@dataclass(frozen=True, slots=True)
-class Conversion:
+class Conversion(Struct, frozen=True):
     """Each method fills `out`, which does not overlap `values`, and counts the overflows."""
 
     source: Format

@@ -1,15 +1,15 @@
 """How values are stored: a number format, and perhaps a scale for each block of them."""
 
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from narrowcast.numeric.formats import BY_NAME, E2M1, E8M0, Format
 
 E4M3 = BY_NAME["float8_e4m3fn"]
 
 
-@dataclass(frozen=True)
-class Encoding:
+class Encoding(Struct, frozen=True):
     """A value is its code times its block's scale, over the global scale if there is one."""
 
     format: Format

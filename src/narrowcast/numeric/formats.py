@@ -1,11 +1,11 @@
 """The table of number formats. Everything else derives its facts from these rows."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from typing import Any, Literal
 
 import numpy as np
+from msgspec import Struct
 
 from narrowcast.errors import UsageError
 
@@ -14,8 +14,7 @@ from narrowcast.errors import UsageError
 Specials = Literal["ieee", "fn", "fnuz", "finite"]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Format:
+class Format(Struct, frozen=True, eq=False, dict=True):
     """A number format. Rows are unique, so compare them with `is`."""
 
     name: str

@@ -1,7 +1,8 @@
 """The rounding modes and overflow policies."""
 
-from dataclasses import dataclass
 from typing import Literal, get_args
+
+from msgspec import Struct
 
 from narrowcast.errors import UsageError
 
@@ -9,8 +10,7 @@ Rounding = Literal["nearest-even", "nearest-away", "toward-zero", "up", "down", 
 Overflow = Literal["raise", "saturate", "ieee"]
 
 
-@dataclass(frozen=True)
-class Mode:
+class Mode(Struct, frozen=True):
     """How a value that the target cannot hold exactly is converted."""
 
     rounding: Rounding = "nearest-even"

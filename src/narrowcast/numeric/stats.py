@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from narrowcast.numeric.buffers import Buffer
 from narrowcast.numeric.codegen.lanes import HISTOGRAM
@@ -15,8 +15,7 @@ from narrowcast.numeric.operands import Array, address
 ERROR_BITS = 24
 
 
-@dataclass(slots=True)
-class RoundingStats:
+class RoundingStats(Struct):
     """Values against a target, under rounding to nearest even. Adding two merges them."""
 
     count: int = 0

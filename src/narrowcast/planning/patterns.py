@@ -5,9 +5,10 @@ Exporters also leave Casts from float32 to float32 among them, which the matchin
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from narrowcast.ir.graph import Graph, Node, Role, Value
 from narrowcast.ir.traversal import CARRIERS
@@ -70,8 +71,7 @@ def other_operand(node: Node, value: Value) -> Value:
     return node.data[-1] if uncast(node.data[0]) is uncast(value) else node.data[0]
 
 
-@dataclass
-class Norm:
+class Norm(Struct):
     """x / sqrt(mean(x²) + epsilon), where x may first have its mean taken off."""
 
     x: Value

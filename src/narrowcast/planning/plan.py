@@ -1,8 +1,9 @@
 """A decision for every type variable of a graph."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
+
+from msgspec import Struct
 
 from narrowcast.ir.graph import Graph, Port, Role, TypeVariable, Value
 from narrowcast.numeric.encodings import Encoding
@@ -14,8 +15,7 @@ from narrowcast.reasons import Reason, Why
 from narrowcast.results import Decision, Rewrite
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(Struct, frozen=True, dict=True):
     graph: Graph  # with the rewrites made
     policy: Policy
     pins: Mapping[TypeVariable, Reason]  # the roots that keep their format; all others convert

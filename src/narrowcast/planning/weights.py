@@ -6,9 +6,10 @@ shard of a checkpoint can be planned in a process of its own.
 
 import math
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from narrowcast.ir.graph import Graph, Role, Value
 from narrowcast.numeric.buffers import convert_buffer
@@ -32,8 +33,7 @@ DAMAGE = {*FORCED.values(), Why.FORCED_OVERFLOW, Why.ALLOWED_OVERFLOW, Why.CLAMP
 Operator = tuple[str, str, Sequence[str]]  # its name, its type, and the names of its weights
 
 
-@dataclass(frozen=True)
-class WeightPlan:
+class WeightPlan(Struct, frozen=True):
     """What to write for each tensor, and why."""
 
     pieces: list[Piece]  # one for each tensor: a Converted, or its own data
@@ -41,14 +41,13 @@ class WeightPlan:
     notes: list[str]
 
 
-@dataclass(frozen=True)
-class Constraints:
+class Constraints(Struct, frozen=True):
     """All that is known before any value is read, by name."""
 
     policy: Policy
     pins: Mapping[str, Reason]
     forced: frozenset[str] = frozenset()
-    pinned_operators: Mapping[str, Reason] = field(default_factory=dict)
+    pinned_operators: Mapping[str, Reason] = {}
     forced_operators: frozenset[str] = frozenset()
 
     def wanted(self, tensor: Tensor) -> Format | None:

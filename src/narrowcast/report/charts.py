@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from narrowcast.numeric.formats import BY_NAME
 from narrowcast.results import TracePoint
@@ -15,16 +16,14 @@ JUMPS_SHOWN = 5
 JUMP = 1.25  # the least factor by which the error must pass all earlier ones
 
 
-@dataclass(frozen=True)
-class Dot:
+class Dot(Struct, frozen=True):
     x: float
     y: float
     point: TracePoint
     value: float
 
 
-@dataclass(frozen=True)
-class Chart:
+class Chart(Struct, frozen=True):
     """Values along the model, on a logarithmic axis."""
 
     dots: list[Dot]

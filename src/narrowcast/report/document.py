@@ -2,9 +2,10 @@
 
 import json
 import math
-from dataclasses import is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
 
 from narrowcast.devices import DEVICES
 from narrowcast.errors import InputError
@@ -39,8 +40,8 @@ def _plain(value: Any) -> Any:
         return value
     if isinstance(value, Reason):
         return _plain(value._asdict() | {"kind": value.kind.name.lower()})
-    if is_dataclass(value):
-        names = (name for name in value.__dataclass_fields__ if name != "model")
+    if isinstance(value, Struct):
+        names = (name for name in value.__struct_fields__ if name != "model")
         plain = {name: _plain(getattr(value, name)) for name in names}
         return plain | {"reason": value.reason} if isinstance(value, Decision) else plain
     if isinstance(value, dict):

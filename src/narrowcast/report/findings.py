@@ -3,8 +3,9 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from narrowcast.devices import CPU
 from narrowcast.numeric.formats import BY_NAME
@@ -24,15 +25,13 @@ GENERATED = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Share:
+class Share(Struct, frozen=True):
     label: str
     converted: int
     total: int
 
 
-@dataclass(frozen=True)
-class Cost:
+class Cost(Struct, frozen=True):
     """All that keeps one type for one reason."""
 
     reason: str

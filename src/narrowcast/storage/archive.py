@@ -11,10 +11,11 @@ import tempfile
 import weakref
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
+
+from msgspec import Struct
 
 from narrowcast.errors import FileError, InputError
 from narrowcast.storage.parts import SMALL
@@ -134,8 +135,7 @@ def small_members(members: Mapping[str, Member]) -> Iterator[tuple[str, bytes]]:
             yield name, data
 
 
-@dataclass(slots=True)
-class _Entry:
+class _Entry(Struct):
     """A member that is being written."""
 
     name: bytes

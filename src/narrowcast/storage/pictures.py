@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+from msgspec import Struct
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from narrowcast.errors import InputError, NarrowcastError
@@ -31,8 +31,7 @@ TURNS = {
 WHITE_IS_ZERO = 0  # a TIFF's photometric interpretation
 
 
-@dataclass(frozen=True)
-class Framing:
+class Framing(Struct, frozen=True):
     size: Size
     mode: str  # Pillow's: L, RGB or RGBA
     fit: str

@@ -1,9 +1,10 @@
 """What a file is made of: bytes, runs of other files, and tensors to convert on the way."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
+from msgspec import Struct
 
 from narrowcast.errors import RangeError
 from narrowcast.numeric.buffers import Buffer, convert_buffer
@@ -15,8 +16,7 @@ from narrowcast.storage.tiles import CHUNK, Box, read_tile, runs, split, tiles
 from narrowcast.storage.workers import Workspace, run
 
 
-@dataclass(slots=True)
-class Converted:
+class Converted(Struct):
     """A tensor's values in another format."""
 
     tensor: Tensor
@@ -55,8 +55,7 @@ class Converted:
             self.convert(source, result, start)
 
 
-@dataclass(eq=False)
-class Reserved:
+class Reserved(Struct, eq=False):
     """Room in a file, for outputs that are computed together, such as codes and their scales.
 
     `stream.write` sets `place` in all of a file's pieces, and then calls each distinct `fill` once.
@@ -64,7 +63,7 @@ class Reserved:
 
     size: int
     fill: Callable[[], None]
-    place: Extent = field(init=False)
+    place: Extent = Extent(Path(), 0, 0)
 
 
 Piece = bytes | memoryview | Extent | Tensor | Converted | Reserved

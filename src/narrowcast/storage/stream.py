@@ -4,10 +4,11 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import TypeVar
+
+from msgspec.structs import replace
 
 from narrowcast.numeric.formats import Format, format_of
 from narrowcast.numeric.stats import RoundingStats, measure_buffer, measure_segments

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
+from msgspec import Struct
+from msgspec.structs import replace
 
 from narrowcast.errors import InputError, SourceChangedError
 from narrowcast.numeric.encodings import Encoding
@@ -22,15 +23,13 @@ Array = npt.NDArray[Any]
 NUMPY_TYPES = ("bool", "complex64", "complex128")  # without a format, but readable
 
 
-# Never changed, yet not frozen: that is four times as slow to build, and files hold 100,000.
-@dataclass(slots=True, unsafe_hash=True)
-class Extent:
+class Extent(Struct, frozen=True):
     """A run of bytes in a file."""
 
     path: Path
     offset: int
     size: int
-    owner: object = field(default=None, compare=False, repr=False)  # keeps a scratch file alive
+    owner: object = None  # keeps a scratch file alive
 
 
 def cut_short(path: Path) -> InputError:
@@ -59,8 +58,7 @@ class Computed:  # not an ABC, whose `isinstance` is slow for files of 100,000 t
         raise NotImplementedError
 
 
-@dataclass(slots=True, unsafe_hash=True)
-class Tensor:
+class Tensor(Struct, frozen=True):
     """Stored values. Without a format, they can only pass through."""
 
     name: str
@@ -70,10 +68,10 @@ class Tensor:
     type_name: str = ""  # of a type without a format, such as bool
     big_endian: bool = False
     order: tuple[int, ...] = ()  # the axes as they are stored, outermost first; empty for C order
-    count: int = field(init=False, repr=False)
 
-    def __post_init__(self) -> None:
-        self.count = math.prod(self.shape)
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:

@@ -1,7 +1,8 @@
 """How far one model's outputs are from another's, for every graph format."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from narrowcast.errors import InputError
 from narrowcast.ir.traversal import is_float

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from narrowcast.ir.graph import Graph
 from narrowcast.options import Sample
@@ -21,8 +22,7 @@ HEADROOM = {"given": 4, "synthetic": 8, "stress": 2}
 SPOT_WORK = 4e9  # multiply-adds for each further way of running a plan, beyond its first episode
 
 
-@dataclass(frozen=True)
-class Evidence:
+class Evidence(Struct, frozen=True):
     episodes: list[Episode]
     growth: Growth | None = None
 

@@ -1,8 +1,10 @@
 """What deciding came to, and what the user is told of it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from narrowcast.errors import NoGainError, ResultError
 from narrowcast.ir.graph import Graph, Role, Value
@@ -39,13 +41,12 @@ class Variant(NamedTuple):
 Rewriter = Callable[[Mapping[str, Range]], Variant]
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(Struct, frozen=True):
     original: Variant
     planner: Planner
     plan: Plan
     verification: Verification
-    notes: list[str] = field(default_factory=list)
+    notes: list[str] = []
     refusal: ResultError | None = None
     writable: bool = True
 

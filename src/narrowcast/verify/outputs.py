@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from narrowcast.ir.graph import Graph, Role, Value
 from narrowcast.ir.traversal import CARRIERS, downstream, is_float, is_plain, upstream
@@ -29,8 +30,7 @@ STATE_ALLOWANCE = 3
 DISCARDED_ALLOWANCE = 30
 
 
-@dataclass(frozen=True)
-class Kind:
+class Kind(Struct, frozen=True):
     """A kind of output. Its error is the larger of its own and the relative L2 error."""
 
     measure: str  # in words, for the report

@@ -9,11 +9,12 @@ import math
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from narrowcast.ir.graph import Node, TypeVariable, Value
 from narrowcast.ir.traversal import CARRIERS, with_weights
@@ -40,8 +41,7 @@ SUSPECTS = 8
 REASON = Reason(Why.TOLERANCE)
 
 
-@dataclass(eq=False)
-class Group:
+class Group(Struct, eq=False):
     nodes: list[Node]
     cost: float
     energy: float  # its squared error when it alone is converted

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
 from itertools import count
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from narrowcast.ir.graph import TypeVariable, Value
 from narrowcast.planning.plan import Plan, as_it_is
@@ -19,8 +20,7 @@ from narrowcast.verify.workloads.episodes import CannotRun, Episode, Result
 REAL = (Way.PLAIN, Way.PROVIDER)  # not emulated
 
 
-@dataclass(frozen=True, eq=False)
-class Trial:
+class Trial(Struct, frozen=True, eq=False):
     """One episode, run in one way."""
 
     episode: Episode

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from narrowcast.errors import ToleranceError
 from narrowcast.ir.graph import Graph, Value

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+from msgspec.structs import replace
 
 from narrowcast.errors import InputError, RangeError, UsageError
 from narrowcast.formats.checkpoints import kinds, npy, roles, stored_tensors

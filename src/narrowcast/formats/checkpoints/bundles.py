@@ -7,12 +7,12 @@ are screened in arrays first, and only the tensors that might be pinned are plan
 import math
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import replace
 from itertools import pairwise
 from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from narrowcast.formats.checkpoints import roles
 from narrowcast.formats.checkpoints.contents import Bundle, Contents

@@ -3,10 +3,12 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from narrowcast.errors import InputError, UsageError
 from narrowcast.formats.checkpoints import kinds, roles, runner
@@ -43,15 +45,14 @@ if TYPE_CHECKING:
 VARIANT = re.compile(r"\.(fp16|bf16|fp32|fp64|b?float16|float32|(fp8|float8)?_?e\dm\d\w*)(?=[.-])")
 
 
-@dataclass
-class Result:
+class Result(Struct):
     """What became of some models."""
 
-    decisions: list[Decision] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    unmoved: list[str] = field(default_factory=list)
-    outcomes: dict[Name, Outcome] = field(default_factory=dict)
-    configs: dict[Name | None, Config] = field(default_factory=dict)  # that describe their scales
+    decisions: list[Decision] = []
+    notes: list[str] = []
+    unmoved: list[str] = []
+    outcomes: dict[Name, Outcome] = {}
+    configs: dict[Name | None, Config] = {}  # that describe their scales
 
 
 def prepared(model: Model, policy: Policy) -> Model:

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import repeat
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from narrowcast.errors import InputError
 from narrowcast.numeric.formats import Format
@@ -23,8 +24,7 @@ MAX_ELEMENTS = 1 << 56
 FOREIGN = "file"  # the type name of an archive's member that is no tensor
 
 
-@dataclass(frozen=True)
-class Bundle:
+class Bundle(Struct, frozen=True):
     """The small tensors that one flat tensor stands for. See `bundles`."""
 
     names: list[str]
@@ -33,8 +33,7 @@ class Bundle:
     errors: Array  # relative L2, of rounding each
 
 
-@dataclass(frozen=True)
-class Contents:
+class Contents(Struct, frozen=True):
     path: Path
     kind: str
     tensors: list[Tensor]  # in the order of their data, each with a name of its own
@@ -43,7 +42,7 @@ class Contents:
     deflated: frozenset[str] = frozenset()  # the tensors that an archive holds compressed
     pickled: "Pickled | None" = None  # what surrounds the tensors of a PyTorch file
     ties: Sequence[Sequence[int]] = ()  # the indices of tensors that are views of one storage
-    bundles: Mapping[str, Bundle] = field(default_factory=dict)  # by the name of a flat tensor
+    bundles: Mapping[str, Bundle] = {}  # by the name of a flat tensor
 
     def for_each_tensor(self, decisions: list[Decision]) -> Iterator[Decision]:
         """A decision for each tensor of a bundle, in place of the bundle's."""

@@ -1,9 +1,11 @@
 """Converting one tensor file, mostly with a single read of it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from narrowcast.errors import RangeError
 from narrowcast.formats.checkpoints import kinds, roles
@@ -43,8 +45,7 @@ LARGE = 8 * SAMPLE
 Stats = dict[int, RoundingStats]  # by the index of a tensor
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(Struct, frozen=True):
     """All that another process needs to convert a file."""
 
     contents: Contents
@@ -56,8 +57,7 @@ class Job:
     alone: bool = False  # its one tensor is all that there is to convert
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(Struct, frozen=True):
     decisions: list[Decision]
     notes: list[str]
     unmoved: list[str]  # the tensors with too few axes for the layout

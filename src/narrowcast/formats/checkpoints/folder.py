@@ -3,9 +3,11 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from narrowcast.errors import InputError, MissingFileError
 from narrowcast.formats.checkpoints import kinds
@@ -30,8 +32,7 @@ TIED = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Shard:
+class Shard(Struct, frozen=True):
     """A file of tensors."""
 
     name: Name
@@ -42,19 +43,17 @@ class Shard:
         return [replace(t, name=self.prefix + t.name) for t in tensors] if self.prefix else tensors
 
 
-@dataclass(frozen=True)
-class Index:
+class Index(Struct, frozen=True):
     name: Name
     document: dict[str, Any]
     shards: dict[str, Name]  # by the index's own spelling
 
 
-@dataclass(frozen=True)
-class Model:
+class Model(Struct, frozen=True):
     """The shards that are loaded together."""
 
     shards: list[Shard]
-    config: Config = field(default_factory=dict)
+    config: Config = {}
     config_name: Name | None = None  # only in the one model that the configuration is loaded with
 
     @property
@@ -98,8 +97,7 @@ class Model:
             return self
 
 
-@dataclass(frozen=True)
-class Folder:
+class Folder(Struct, frozen=True):
     models: list[Model]
     indexes: list[Index]
     others: list[Name]  # all files but the shards and their indexes

@@ -3,10 +3,11 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from narrowcast.errors import FileError, NarrowcastError, UsageError
 from narrowcast.formats.checkpoints.conversion import Job, Outcome, convert_file

@@ -1,13 +1,12 @@
 """Permuting axes between layouts named by letters, such as NCHW and NHWC."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from narrowcast.errors import InputError, UsageError
 from narrowcast.storage.tensor import Tensor
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(Struct, frozen=True):
     """A permutation of the last axes. Leading ones that do not move may be absent, or several."""
 
     axes: tuple[int, ...]

@@ -4,12 +4,12 @@ import ast
 import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from msgspec.structs import replace
 
 from narrowcast.errors import InputError
 from narrowcast.formats.checkpoints.contents import (

@@ -9,15 +9,15 @@ import pickletools
 import struct
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from io import BytesIO
 from typing import Any
+
+from msgspec import Struct
 
 MAX_NESTING = 100
 
 
-@dataclass(frozen=True, slots=True)
-class Global:
+class Global(Struct, frozen=True):
     """A class, function or constant, by name."""
 
     module: str
@@ -27,20 +27,18 @@ class Global:
         return f"{self.module}.{self.name}"
 
 
-@dataclass(eq=False, slots=True)
-class Object:
+class Object(Struct, eq=False):
     """What calling `maker` would give, or without a maker a `dict`, and what is then put in it."""
 
     maker: Any = None
     arguments: Any = ()
     is_new: bool = False  # made by `maker.__new__`
-    items: list[Any] = field(default_factory=list)  # keys and values in turn
-    appended: list[Any] = field(default_factory=list)
+    items: list[Any] = []  # keys and values in turn
+    appended: list[Any] = []
     state: Any = None
 
 
-@dataclass(eq=False, slots=True)
-class Persistent:
+class Persistent(Struct, eq=False):
     """A reference to data outside the pickle."""
 
     key: Any

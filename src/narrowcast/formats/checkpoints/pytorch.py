@@ -8,12 +8,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from narrowcast.errors import InputError
 from narrowcast.formats.checkpoints import pickles
@@ -77,8 +78,7 @@ DATA_ONLY = re.compile(
 SAVE_STATE = "if you trust the file, load it in PyTorch and save the model's state_dict()"
 
 
-@dataclass(frozen=True)
-class View:
+class View(Struct, frozen=True):
     """A tensor of the file, and the call in the pickle that makes it."""
 
     tensor: Tensor
@@ -92,14 +92,13 @@ class View:
         return self.tensor.data == self.storage.data and self.strides == _strides(self.tensor.shape)
 
 
-@dataclass
-class Pickled:
+class Pickled(Struct):
     root: Any
-    names: set[Global] = field(default_factory=set)
-    records: dict[str, Extent] = field(default_factory=dict)  # each storage's bytes, by its key
+    names: set[Global] = set()
+    records: dict[str, Extent] = {}  # each storage's bytes, by its key
     big_endian: bool = False
-    views: dict[str, View] = field(default_factory=dict)
-    others: list[str] = field(default_factory=list)  # the names of values that are not tensors
+    views: dict[str, View] = {}
+    others: list[str] = []  # the names of values that are not tensors
 
 
 def read(path: Path, options: Options, scratch: Path | None = None) -> Contents:

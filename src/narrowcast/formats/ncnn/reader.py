@@ -1,9 +1,10 @@
 """Finding each blob in an ncnn `.bin` file, by following the layers of its `.param` file."""
 
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
+
+from msgspec import Struct
 
 from narrowcast.errors import InputError
 from narrowcast.formats.ncnn.layers import Blob, UnsizableError, blobs_of
@@ -24,8 +25,7 @@ class Weight(NamedTuple):
     stored: Extent  # with its tag and padding
 
 
-@dataclass(frozen=True)
-class Model:
+class Model(Struct, frozen=True):
     files: Pair
     text: str
     layers: list[Line]

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
 from onnx import ModelProto
 
 from narrowcast.errors import InputError

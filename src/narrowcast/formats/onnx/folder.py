@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
 from math import prod
 from pathlib import Path, PurePosixPath
 
+from msgspec import Struct
 from onnx import ValueInfoProto
 
 from narrowcast.errors import InputError, MissingFileError
@@ -23,8 +23,7 @@ VARIANT = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(Struct, frozen=True):
     """What is known of one model without holding it in memory."""
 
     name: PurePosixPath  # in the folder

@@ -1,11 +1,11 @@
 """The shape of a batch of pictures, and filling one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+from msgspec import Struct
 
 from narrowcast.errors import InputError
 from narrowcast.formats.pictures.levels import Levels
@@ -23,8 +23,7 @@ CHANNELS = {
 CHANNELS_BY_COUNT = {3: "RGB", 1: "GREY", 4: "RGBA"}  # the likeliest first
 
 
-@dataclass(frozen=True)
-class Slot:
+class Slot(Struct, frozen=True):
     """What a model's input says about its pictures. None is a size that it leaves open."""
 
     layout: str = "NCHW"

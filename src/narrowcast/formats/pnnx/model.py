@@ -1,8 +1,9 @@
 """A pnnx model: operators, the types of their operands, and where their weights are."""
 
-from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
+
+from msgspec import Struct
 
 from narrowcast.errors import InputError
 from narrowcast.formats.pnnx.values import TypedShape, typed_shape
@@ -14,13 +15,12 @@ WEIGHT, OPERAND, ROLE = "@", "#", "$"  # how an item's key starts, unless it is 
 INPUT, OUTPUT = "pnnx.Input", "pnnx.Output"
 
 
-@dataclass(frozen=True)
-class Model:
+class Model(Struct, frozen=True):
     files: Pair
     operators: list[Line]
     members: dict[str, Extent]  # of the archive, in its order
-    operands: dict[str, TypedShape] = field(default_factory=dict)  # shapeless ones are absent
-    weights: dict[str, tuple[Line, Tensor]] = field(default_factory=dict)
+    operands: dict[str, TypedShape] = {}  # shapeless ones are absent
+    weights: dict[str, tuple[Line, Tensor]] = {}
 
 
 def weight_name(operator: Line, key: str) -> str:

@@ -5,7 +5,8 @@ stays wide when one of its weights does, or when it holds a number that would ov
 """
 
 import re
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from narrowcast.errors import InputError
 from narrowcast.formats.pnnx.model import INPUT, OPERAND, ROLE, WEIGHT, Model, weight_name
@@ -22,8 +23,7 @@ from narrowcast.storage.pieces import Converted
 FLOAT_LITERAL = re.compile(r"(?<![\w.])\d+(?:\.\d*(?:e[-+]?\d+)?|e[-+]?\d+)", re.ASCII)
 
 
-@dataclass(frozen=True)
-class Retyped:
+class Retyped(Struct, frozen=True):
     operators: list[Line]
     operands: dict[str, TypedShape]
     converted: dict[str, Converted]

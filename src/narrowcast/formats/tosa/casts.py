@@ -1,7 +1,8 @@
 """The tensors that stand for one value in each format that it is read in."""
 
-from dataclasses import dataclass, field
 from itertools import chain, count
+
+from msgspec import Struct
 
 from narrowcast.formats.tosa.reader import Table
 from narrowcast.formats.tosa.schema import OPERATOR_CODES, TYPE_CODES
@@ -14,8 +15,7 @@ LIKE_CAST = Mode(overflow="ieee")
 DATA_FIELDS = ("data", "offset", "size")
 
 
-@dataclass(frozen=True)
-class Site:
+class Site(Struct, frozen=True):
     """Where a value is produced. Its CASTs go right behind, so every reader sees them."""
 
     operators: list[Table]
@@ -23,14 +23,13 @@ class Site:
     taken: set[str]  # all names in the model
 
 
-@dataclass
-class Versions:
+class Versions(Struct):
     value: Value
     table: Table  # as in the source
     site: Site
     produced: Format | None
     named: Format | None  # the version that keeps the source's name
-    _names: dict[Format | None, str] = field(default_factory=dict)
+    _names: dict[Format | None, str] = {}
 
     @property
     def name(self) -> str:

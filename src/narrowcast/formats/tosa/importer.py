@@ -2,8 +2,9 @@
 
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from math import prod
+
+from msgspec import Struct
 
 from narrowcast.formats.tosa.model import Block, Model, Operator, format_of_tensor
 from narrowcast.formats.tosa.operators import MATMULS, SIGNATURES, USES, accumulator, is_free
@@ -22,12 +23,11 @@ VARIABLE = Reason(Why.VARIABLE)
 Scope = ChainMap[str, Value]
 
 
-@dataclass
-class Wiring:
+class Wiring(Struct):
     """What the names among an operator's or a block's inputs and outputs stand for."""
 
-    ports: list[Port] = field(default_factory=list)  # an operator's inputs, or a block's outputs
-    values: list[Value] = field(default_factory=list)  # an operator's outputs, or a block's inputs
+    ports: list[Port] = []  # an operator's inputs, or a block's outputs
+    values: list[Value] = []  # an operator's outputs, or a block's inputs
 
 
 class Description:

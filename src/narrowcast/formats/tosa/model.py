@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from math import prod
 from pathlib import Path
+
+from msgspec import Struct
 
 from narrowcast.errors import InputError
 from narrowcast.formats.tosa import reader
@@ -21,13 +22,12 @@ COPY = re.compile(r"(.*)_(?:fp32|fp16|bf16)(?:_\d+)?", re.DOTALL)  # as `version
 BODIES = {"COND_IF": ("then_graph", "else_graph"), "WHILE_LOOP": ("cond_graph", "body_graph")}
 
 
-@dataclass(eq=False, slots=True)
-class Operator:
+class Operator(Struct, eq=False):
     table: Table
     op: str
     inputs: list[str]
     outputs: list[str]
-    bodies: list["Block"] = field(default_factory=list)
+    bodies: list["Block"] = []
 
     @property
     def attribute(self) -> Table:
@@ -35,8 +35,7 @@ class Operator:
         return found
 
 
-@dataclass(eq=False, slots=True)
-class Block:
+class Block(Struct, eq=False):
     table: Table
     name: str
     inputs: list[str]
@@ -45,8 +44,7 @@ class Block:
     operators: list[Operator]  # in the order of execution
 
 
-@dataclass(frozen=True)
-class Model:
+class Model(Struct, frozen=True):
     path: Path
     table: Table
     blocks: list[Block]  # in the file's order

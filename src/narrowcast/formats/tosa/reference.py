@@ -4,11 +4,11 @@ import json
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+from msgspec import Struct
 
 from narrowcast.formats.tosa.model import format_of_tensor
 from narrowcast.formats.tosa.reader import Table
@@ -21,8 +21,7 @@ from narrowcast.verify.workloads.episodes import CannotRun, Endless
 CAUSE_LENGTH = 160
 
 
-@dataclass(frozen=True)
-class Results:
+class Results(Struct, frozen=True):
     """One run's outputs. They stay on disk until they are asked for."""
 
     files: Mapping[str, Path]

@@ -1,14 +1,13 @@
 """The processor that kernels are built for, and compiling for it."""
 
-from dataclasses import dataclass
 from functools import cache
 
 import llvmlite.binding as llvm
 from llvmlite import ir
+from msgspec import Struct
 
 
-@dataclass(frozen=True)
-class Cpu:
+class Cpu(Struct, frozen=True):
     triple: str
     features: tuple[str, ...] = ()
 

@@ -4,7 +4,8 @@ A *code* is a pattern without its sign. Codes count up through a format's values
 a shift to the right, and a carry out of the mantissa steps into the next exponent by itself.
 """
 
-from dataclasses import dataclass, replace
+from msgspec import Struct
+from msgspec.structs import replace
 
 from narrowcast.numeric.codegen.floats import (
     CARRIERS,
@@ -20,8 +21,7 @@ from narrowcast.numeric.formats import FLOAT16, FLOAT32, FLOAT64, Format
 from narrowcast.numeric.modes import Mode
 
 
-@dataclass(frozen=True)
-class Rounder:
+class Rounder(Struct, frozen=True):
     """Emits the rounding of one vector. Results are the target's patterns."""
 
     loop: Loop

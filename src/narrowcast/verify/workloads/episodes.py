@@ -1,11 +1,11 @@
 """What a workload is: runs of the original model, recorded so that a result can repeat them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
 import numpy as np
+from msgspec import Struct
 
 from narrowcast.ir.graph import Graph, Value
 from narrowcast.storage.tensor import Array
@@ -22,8 +22,7 @@ class Endless(CannotRun):
     """A run took too long. Synthetic inputs, or rounding, may send a loop on for ever."""
 
 
-@dataclass(frozen=True, eq=False)
-class Input:
+class Input(Struct, frozen=True, eq=False):
     """What a model asks of one input."""
 
     value: Value
@@ -36,15 +35,14 @@ class Input:
         return self.value.name
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(Struct, frozen=True):
     """What one call of a model gave. Inner values go by their `Value.key`."""
 
     outputs: Mapping[str, Any]
-    inner: Mapping[str, Array] = field(default_factory=dict)  # the scores and results of choices
-    peaks: Mapping[str, float] = field(default_factory=dict)  # the largest finite magnitudes
-    sizes: Mapping[str, int] = field(default_factory=dict)  # elements
-    samples: Mapping[str, Array] = field(default_factory=dict)  # a few elements of each value
+    inner: Mapping[str, Array] = {}  # the scores and results of choices
+    peaks: Mapping[str, float] = {}  # the largest finite magnitudes
+    sizes: Mapping[str, int] = {}  # elements
+    samples: Mapping[str, Array] = {}  # a few elements of each value
     work: float = 0  # about how many multiply-adds it took, for budgets that need no clock
 
 
@@ -80,17 +78,15 @@ class Sibling(Original, Protocol):
         """Free its memory."""
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(Struct, frozen=True):
     """One call. A converted model gets the same feeds, but its own outputs for `fed_back`."""
 
     feeds: Feeds
     result: Result
-    fed_back: Mapping[str, tuple[int, str]] = field(default_factory=dict)  # input: step, output
+    fed_back: Mapping[str, tuple[int, str]] = {}  # input: step, output
 
 
-@dataclass(frozen=True)
-class Episode:
+class Episode(Struct, frozen=True):
     """One use of a model: a single call, or many that pass state on."""
 
     origin: Origin

@@ -5,10 +5,11 @@ from __future__ import annotations  # naming numpy.random imports it
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from narrowcast.ir.graph import Use
 from narrowcast.storage.tensor import Array
@@ -46,16 +47,15 @@ STYLE_SIZE = 0.13
 MASKED = -10_000
 
 
-@dataclass(frozen=True)
-class Recipe:
+class Recipe(Struct, frozen=True):
     """What one call is made from."""
 
     number: int = 0  # of the episode: the seed, and the choice among texts, sounds and pictures
-    sizes: Sizes = field(default_factory=Sizes)
-    known: Feeds = field(default_factory=dict)  # inputs that are given
+    sizes: Sizes = Sizes()
+    known: Feeds = {}  # inputs that are given
     lengths: tuple[int, ...] = ()  # of the rows of known tokens, without their padding
-    shapes: Shapes = field(default_factory=dict)  # of inputs that are not given
-    pools: Feeds = field(default_factory=dict)  # real values, for inputs of another shape
+    shapes: Shapes = {}  # of inputs that are not given
+    pools: Feeds = {}  # real values, for inputs of another shape
     tame: bool = False  # for models that refuse the usual values, or give NaN
     outlier: int | None = None  # which of the outlier tokens comes first
     step: int = 0

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
 from functools import cached_property
 from itertools import chain, cycle, islice
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from narrowcast.errors import InputError
 from narrowcast.options import Sample

@@ -3,11 +3,11 @@
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from narrowcast.errors import InputError, MissingFileError, RangeError
 from narrowcast.numeric.arrays import cast
@@ -32,8 +32,7 @@ class Unsuited(InputError):
     sample: Sample | None = None  # as the user gave it
 
 
-@dataclass(frozen=True)
-class Given:
+class Given(Struct, frozen=True):
     origin: Path | str
     content: Loose | Path  # text, sound and pictures are read once it is known what for
     sample: Sample  # what the user named: this, or a folder that holds it

@@ -1,10 +1,10 @@
 """What a model takes from another of its export: an encoder's outputs, or its first state."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from narrowcast.ir.feedback import stem
 from narrowcast.storage.tensor import Array

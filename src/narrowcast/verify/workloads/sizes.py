@@ -3,7 +3,9 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from narrowcast.verify.workloads import graph_hints, pictures, sound
 from narrowcast.verify.workloads.episodes import Input
@@ -27,8 +29,7 @@ HEADS = ("num_key_value_heads", "num_attention_heads", "n_head", "num_heads")
 SHARES = (1, 0.75, 0.5, 0.35, 0.25, 0.15, 0.1, 0.05, 0.02)  # of the sizes wanted
 
 
-@dataclass(frozen=True)
-class Sizes:
+class Sizes(Struct, frozen=True):
     """The defaults are small: what larger ones cost is known only after a run."""
 
     batch: int = 1

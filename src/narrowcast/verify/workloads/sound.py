@@ -1,10 +1,10 @@
 """Sound as a model takes it: a waveform, a spectrum or mel bands, with time on the first axis."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from msgspec import Struct
 
 from narrowcast.errors import InputError
 from narrowcast.storage.tensor import Array
@@ -34,8 +34,7 @@ SILERO_CHUNK = 576  # samples at 16 kHz, of which the first ninth repeats the ch
 KALDI_MODELS = "zipformer|conformer|lstm|wenet"  # as sherpa-onnx's metadata names them
 
 
-@dataclass(frozen=True)
-class Sound:
+class Sound(Struct, frozen=True):
     samples: Array  # mono, from -1 to 1
     rate: int
 

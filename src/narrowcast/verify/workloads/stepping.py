@@ -1,10 +1,10 @@
 """Calling a model again and again as its user would, with its state fed back."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import count
 
 import numpy as np
+from msgspec.structs import replace
 
 from narrowcast.storage.tensor import Array
 from narrowcast.verify.workloads.episodes import Feeds, Input, Step

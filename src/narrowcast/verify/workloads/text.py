@@ -4,12 +4,12 @@ from __future__ import annotations  # naming numpy.random imports it
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from narrowcast.errors import InputError
 from narrowcast.verify.workloads import graph_hints
@@ -73,8 +73,7 @@ LONGEST_TEXT = 2048  # tokens; longer samples are cut into pieces
 LONGEST_TOKEN = 16  # characters, for the imitation
 
 
-@dataclass(frozen=True)
-class Tokenizer:
+class Tokenizer(Struct, frozen=True):
     encode: Encode
     exact: bool  # gives the ids that the model's users get
     phonetic: bool = False

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from narrowcast.verify.workloads.costs import Costs
 from narrowcast.verify.workloads.episodes import CannotRun, Endless, Step
@@ -16,8 +17,7 @@ from narrowcast.verify.workloads.sizes import Sizes, ladder, stated, towards
 WORTH_A_RUN = 1.3  # times larger inputs
 
 
-@dataclass(frozen=True)
-class Attempt:
+class Attempt(Struct, frozen=True):
     """A first call that ran."""
 
     recipe: Recipe

@@ -1,6 +1,6 @@
 """Which synthetic episodes a model gets, and each one's share of the budget."""
 
-from dataclasses import dataclass, field
+from msgspec import Struct
 
 from narrowcast.verify.workloads import graph_hints
 from narrowcast.verify.workloads.feeds import Feeder
@@ -8,10 +8,9 @@ from narrowcast.verify.workloads.interface import SOUND, Kind, dims_of
 from narrowcast.verify.workloads.sizes import Sizes
 
 
-@dataclass(frozen=True)
-class Variation:
+class Variation(Struct, frozen=True):
     share: float
-    sizes: dict[str, int] = field(default_factory=dict)  # wanted, by their names in `Sizes`
+    sizes: dict[str, int] = {}  # wanted, by their names in `Sizes`
     outlier: int | None = None
     needed: bool = False  # whatever it costs
 

@@ -4,11 +4,11 @@ import os
 import signal
 import sys
 from contextlib import closing
-from dataclasses import replace
 
 import numpy as np
 import onnx
 import pytest
+from msgspec.structs import replace
 from support.onnx_models import dense, error, kept, normal, run
 
 import narrowcast

@@ -8,10 +8,12 @@ import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from narrowcast.errors import UnverifiedError
 from narrowcast.formats.checkpoints.folder import Model
@@ -31,8 +33,7 @@ class NotRun(Exception):
     """Its message completes "The model was not run: "."""
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(Struct, frozen=True):
     verification: Verification
     computes: bool | None = None  # whether computing in the new type was right, if it was tried
     obstacle: str = ""  # why it was not

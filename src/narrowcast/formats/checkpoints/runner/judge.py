@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from narrowcast.errors import InputError
 from narrowcast.numeric.encodings import SCALED, Encoding

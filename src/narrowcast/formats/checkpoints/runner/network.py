@@ -9,7 +9,6 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from unittest.mock import patch
 import torch
 import transformers
 from huggingface_hub import constants
+from msgspec import Struct
 
 from narrowcast.errors import NarrowcastError
 from narrowcast.formats.checkpoints.folder import Model
@@ -37,10 +37,9 @@ HEADS = ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM")  # tried where the configuration n
 MOST_MISSING = 0.3  # of an architecture's weights, such as a head that is yet to be trained
 
 
-@dataclass
-class Run:
-    outputs: list[Outputs] = field(default_factory=list)  # of each batch
-    peaks: dict[str, float] = field(default_factory=dict)  # of each layer, as they finish
+class Run(Struct):
+    outputs: list[Outputs] = []  # of each batch
+    peaks: dict[str, float] = {}  # of each layer, as they finish
 
 
 @contextmanager

@@ -4,7 +4,9 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+
+from msgspec import Struct
 
 from narrowcast.errors import InputError
 from narrowcast.formats.checkpoints.scaled import config as configs
@@ -19,8 +21,7 @@ from narrowcast.storage.tensor import Tensor
 BYTE = BY_NAME["uint8"]
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(Struct, frozen=True):
     """Endings of a common stem. A byte of codes holds two e2m1 values, the low half first."""
 
     weight: str

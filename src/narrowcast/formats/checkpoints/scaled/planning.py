@@ -3,10 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from narrowcast.errors import InputError, UsageError
 from narrowcast.formats.checkpoints.scaled import config as configs
@@ -43,8 +43,7 @@ EXPERT_FAULTS = {
 Map = Callable[..., Iterable[Any]]
 
 
-@dataclass(frozen=True)
-class Encoder:
+class Encoder(Struct, frozen=True):
     """What was decided for a whole model. It can be sent to the worker of each shard."""
 
     name: str  # of the encoding

@@ -3,9 +3,9 @@
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 
+from msgspec import Struct
 from onnx import (
     AttributeProto,
     FunctionProto,
@@ -34,13 +34,12 @@ FORMATS = {code: BY_NAME[name] for code, name in TYPE_NAMES.items() if name in B
 CODES = {format: code for code, format in FORMATS.items()}
 
 
-@dataclass
-class Model:
+class Model(Struct):
     """A tensor in `proto` may be a placeholder for one of the `payloads`."""
 
     proto: ModelProto
-    payloads: list[Piece] = field(default_factory=list)
-    files: list[Path] = field(default_factory=list)  # that it was read from, its own first
+    payloads: list[Piece] = []
+    files: list[Path] = []  # that it was read from, its own first
 
     @property
     def name(self) -> str:

@@ -1,8 +1,8 @@
 """Describing a whole model. Subgraphs and functions join the one graph through their boundaries."""
 
 import gc
-from dataclasses import replace
 
+from msgspec.structs import replace
 from onnx import FunctionProto, GraphProto, NodeProto
 
 from narrowcast.errors import InputError

@@ -1,9 +1,9 @@
 """Describing one node without subgraphs. Each type parameter of its schema becomes a variable."""
 
 import math
-from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec import Struct
 from onnx import AttributeProto, NodeProto, TensorProto, helper, numpy_helper
 
 from narrowcast.formats.onnx.files.model import FORMATS, TYPE_NAMES
@@ -55,15 +55,14 @@ def describe_opaque(scope: Scope, proto: NodeProto, node: Node, reason: Reason) 
             node.write(value, scope.pinned(node, f"output {slot}", value, reason))
 
 
-@dataclass(slots=True)
-class _Parameter:
+class _Parameter(Struct):
     """One type parameter, such as T, or one input or output whose type the schema fixes."""
 
     formal: Formal  # the first input or output that has it
     kind: Kind
     variable: TypeVariable | None
     data: bool = False  # carries the node's data, not a setting beside it
-    containers: set[bool] = field(default_factory=set)  # whether its values are containers
+    containers: set[bool] = set()  # whether its values are containers
 
 
 class NodeDescriber:

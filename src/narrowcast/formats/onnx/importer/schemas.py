@@ -1,10 +1,10 @@
 """Operator signatures from their schemas: the types that each input and output may have."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
+from msgspec import Struct
 from onnx import defs
 
 from narrowcast.formats.onnx.files.model import CODES, TYPE_NAMES
@@ -15,8 +15,7 @@ from narrowcast.numeric.formats import Format
 OPEN_END = (1 << 31) - 1
 
 
-@dataclass(frozen=True, eq=False)
-class Formal:
+class Formal(Struct, frozen=True, eq=False, dict=True):
     """One input or output of a schema."""
 
     variable: str  # empty where the specification names one type
@@ -33,8 +32,7 @@ class Formal:
         return any(name.startswith("tensor") for name in self.types)
 
 
-@dataclass(frozen=True)
-class Signature:
+class Signature(Struct, frozen=True):
     inputs: tuple[Formal, ...]
     outputs: tuple[Formal, ...]
     schema: Schema

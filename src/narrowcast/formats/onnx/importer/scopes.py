@@ -1,9 +1,9 @@
 """The planner's graph of a model, with the way back to the protobuf for each of its parts."""
 
 import math
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec import Struct
 from onnx import AttributeProto, NodeProto, TensorProto
 
 from narrowcast.errors import InputError
@@ -25,23 +25,21 @@ class Place(NamedTuple):
     slot: int
 
 
-@dataclass
-class Description:
+class Description(Struct):
     model: Model
     graph: Graph
-    steps: list[list[Node]] = field(default_factory=list)  # for each node of the main graph
-    made: dict[Value, Place] = field(default_factory=dict)
-    read: dict[Port, Place] = field(default_factory=dict)
+    steps: list[list[Node]] = []  # for each node of the main graph
+    made: dict[Value, Place] = {}
+    read: dict[Port, Place] = {}
     # For an input or a stored tensor, the first node of its own body that reads it
-    first_read: dict[Value, int] = field(default_factory=dict)
-    containers: set[Value] = field(default_factory=set)  # sequences, optionals and maps
-    codes: dict[Value, int] = field(default_factory=dict)  # ONNX's number for each element type
+    first_read: dict[Value, int] = {}
+    containers: set[Value] = set()  # sequences, optionals and maps
+    codes: dict[Value, int] = {}  # ONNX's number for each element type
     # Attributes that hold a type or a tensor, with references to a caller's attributes resolved.
-    typed: dict[Value, tuple[Place, AttributeProto]] = field(default_factory=dict)
+    typed: dict[Value, tuple[Place, AttributeProto]] = {}
 
 
-@dataclass(slots=True)
-class Scope:
+class Scope(Struct):
     """One body while it is being described."""
 
     description: Description
@@ -50,9 +48,9 @@ class Scope:
     kinds: dict[str, Kind]
     opsets: dict[str, int]
     # None stands for an optional argument that the caller left out.
-    names: dict[str, Value | None] = field(default_factory=dict)
+    names: dict[str, Value | None] = {}
     parent: "Scope | None" = None  # whose names a subgraph can read too
-    arguments: dict[str, AttributeProto] = field(default_factory=dict)  # of the call, in a function
+    arguments: dict[str, AttributeProto] = {}  # of the call, in a function
     prefix: str = ""  # for the names of nodes in a function
     position: int = BOUNDARY  # of the node that is being described
 

@@ -1,6 +1,7 @@
 """Takes the input of a Softmax apart into scores, small biases and one mask."""
 
-from dataclasses import dataclass, field, replace
+from msgspec import Struct
+from msgspec.structs import replace
 
 from narrowcast.formats.onnx.rewrites.draft import Builder, Draft
 from narrowcast.ir.graph import Node, Role, Value
@@ -26,12 +27,11 @@ class UnsuitableError(Exception):
     """The logits cannot be rewritten, so the rules will keep them wide."""
 
 
-@dataclass
-class Parts:
+class Parts(Struct):
     """logits = sum(scores) + sum(biases) + mask"""
 
-    scores: list[Value | str] = field(default_factory=list)
-    biases: list[Value] = field(default_factory=list)
+    scores: list[Value | str] = []
+    biases: list[Value] = []
     mask: Value | str | None = None
     numbers: Numbers = ZERO  # of the mask
     # A condition and the truth value at which the mask takes the place of the other terms.

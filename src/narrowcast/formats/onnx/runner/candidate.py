@@ -6,9 +6,9 @@ each one through a pair of Casts.
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from itertools import count
 
+from msgspec import Struct
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 
 from narrowcast.formats.onnx.emitter.editor import Editor
@@ -27,8 +27,7 @@ HALVES = frozenset({FLOAT16, BFLOAT16})
 EXACT_ROLES = (Role.MOVE, Role.LOOKUP, Role.CARRY)
 
 
-@dataclass(frozen=True)
-class Emulation:
+class Emulation(Struct, frozen=True):
     rounded: Collection[Format] = HALVES  # the other 16-bit formats are simply widened
     narrow_sums: Collection[str] = ()  # the operators that accumulate in float16
 

@@ -4,9 +4,9 @@ Memory then holds one piece's weights, and a search reruns only what follows the
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+from msgspec import Struct
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 from narrowcast.formats.onnx.files.functions import key_of
@@ -61,8 +61,7 @@ def cuts(description: Description) -> list[int]:
     return found
 
 
-@dataclass
-class Segment:
+class Segment(Struct):
     model: Model
     takes: list[
         str
