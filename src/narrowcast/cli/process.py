@@ -15,10 +15,13 @@ import click
 from narrowcast.errors import FileError
 
 STOP_SIGNALS = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGXCPU", "SIGBREAK")  # no system has them all
+REUSED_BLOCK = 4 << 20  # bytes
 
 
 def prepare() -> None:
-    gc.set_threshold(100_000)  # a graph is many long-lived objects, so collecting finds nothing
+    gc.set_threshold(1_000_000)  # a model is many long-lived objects, so collecting finds nothing
+    # glibc gives memory back, to fault it in again, unless a larger block has been freed before.
+    bytes(REUSED_BLOCK)
     # NumPy's threads otherwise spin for their first 0.1 s, on cores that the job could use.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")  # as a power of two, in clock cycles
     for name in STOP_SIGNALS:

@@ -8,7 +8,7 @@ versions, then the types that each type variable may take:
 
 from collections.abc import Iterable
 from functools import cache
-from importlib.resources import files
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -42,7 +42,7 @@ def kernels(table: str, domain: str, op: str) -> list[Kernel]:
 
 @cache
 def _lines(table: str) -> dict[str, str]:
-    text = (files(__package__) / "kernels" / f"{table}.tsv").read_text("ascii")
+    text = (Path(__file__).with_name("kernels") / f"{table}.tsv").read_text("ascii")
     return dict(line.split("\t") for line in text.splitlines() if not line.startswith("#"))
 
 

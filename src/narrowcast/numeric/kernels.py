@@ -2,16 +2,16 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from narrowcast.numeric.codegen import steps
 from narrowcast.numeric.codegen.interpreter import Interpreted
 from narrowcast.numeric.codegen.lanes import Step
 from narrowcast.numeric.formats import Format, refuse_quantization
 from narrowcast.numeric.modes import Mode, Overflow, Rounding
-from narrowcast.numeric.operands import PLAIN, Access
+from narrowcast.numeric.operands import PLAIN, Access, Array
 
 if TYPE_CHECKING:
     from narrowcast.numeric.codegen.loop import Compiled
@@ -57,17 +57,15 @@ class Kernel:
                 self.convert, self.address = self._compiled.convert, self._compiled.address
             return self._compiled
 
-    def measure(
-        self, source: int, itemsize: int, counts: Sequence[int]
-    ) -> Iterator[tuple[Any, ...]]:
-        """The totals of each of some runs of values that lie back to back."""
-        return self._for(sum(counts), len(counts)).measure(source, itemsize, counts)
+    def measure(self, source: int, itemsize: int, counts: Sequence[int]) -> Array:
+        """A record of totals for each of some runs of values that lie back to back."""
+        return self._for(sum(counts)).measure(source, itemsize, counts)
 
     def _convert(self, source: int, destination: int, count: int, key: int) -> int:
-        return self._for(count, 1).convert(source, destination, count, key)
+        return self._for(count).convert(source, destination, count, key)
 
-    def _for(self, values: int, calls: int) -> "Compiled | Interpreted":
-        self._work += values + calls * CALL_COST
+    def _for(self, values: int) -> "Compiled | Interpreted":
+        self._work += values + CALL_COST
         if self._compiled or values >= LONG_RUN or self._work > INTERPRETED_WORK:
             return self.compiled()
         return Interpreted(self._step)
@@ -98,7 +96,8 @@ def _converter(
 @cache
 def measurer(source: Format, target: Format) -> Kernel:
     refuse_quantization(source, target)
-    return Kernel(partial(steps.measure, source, target), lambda bits: bits // max(source.bits, 32))
+    step, access = partial(steps.measure, source, target), Access(whole=True, in_runs=True)
+    return Kernel(step, lambda bits: bits // max(source.bits, 32), (access, access))
 
 
 @cache

@@ -24,6 +24,7 @@ class Access(NamedTuple):
     swapped: bool = False
     whole: bool = False  # the row is the whole array, so it pays to prefetch
     in_blocks: bool = False  # the count is a multiple of the vector's width
+    in_runs: bool = False  # runs of values lie back to back, and each has its own totals
 
 
 PLAIN = (Access(whole=True),) * 2  # for the source and the destination

@@ -67,9 +67,7 @@ def measure_segments(
     data: Buffer, counts: Sequence[int], source: Format, target: Format
 ) -> list[RoundingStats]:
     """Measure runs of values that lie back to back. For many small ones, this costs far less."""
-    values = np.frombuffer(data, np.uint8)
-    assert sum(counts) * source.itemsize <= values.size
-    totals = measurer(source, target).measure(address(values), source.itemsize, counts)
+    totals = measure_table(data, counts, source, target).tolist()
     results = [RoundingStats(count, *fields) for count, fields in zip(counts, totals, strict=True)]
     for stats in results:  # where a kernel saw no value, its starting values remain
         if stats.count == stats.nonfinite:
@@ -79,12 +77,11 @@ def measure_segments(
     return results
 
 
-def measure_table(data: Buffer, counts: Array, source: Format, target: Format) -> Array:
+def measure_table(data: Buffer, counts: Sequence[int], source: Format, target: Format) -> Array:
     """`measure_segments` as an array of records. A run without a number has no valid range."""
-    values, ends = np.frombuffer(data, np.uint8), np.cumsum(counts) * source.itemsize
-    assert ends[-1] <= values.size
-    starts = address(values) + ends - counts * source.itemsize
-    return measurer(source, target).compiled().measure_table(starts.tolist(), counts.tolist())
+    values = np.frombuffer(data, np.uint8)
+    assert sum(counts) * source.itemsize <= values.size
+    return measurer(source, target).measure(address(values), source.itemsize, counts)
 
 
 def count_exponents(

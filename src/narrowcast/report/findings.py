@@ -3,6 +3,8 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import chain
+from operator import attrgetter
 from typing import Literal
 
 from msgspec import Struct
@@ -50,7 +52,7 @@ class Cost(Struct, frozen=True):
 
 
 def decisions_of(report: Report) -> list[Decision]:
-    return [decision for part in (report, *report.parts) for decision in part.decisions]
+    return list(chain.from_iterable(part.decisions for part in (report, *report.parts)))
 
 
 def outcome(report: Report) -> tuple[Tone, str]:
@@ -109,14 +111,13 @@ def shares(report: Report) -> list[Share]:
     """How many tensors and nodes were converted. A node has a decision for each of its types."""
     converted, total = Counter[str](), Counter[str]()
     for part in (report, *report.parts):
+        tensors = [d.after != d.before for d in part.decisions if d.kind == "tensor"]
+        converted["tensor"] += sum(tensors)
+        total["tensor"] += len(tensors)
         nodes = [d for d in part.decisions if d.kind == "node"]
-        for label, group in (
-            ("tensor", [d for d in part.decisions if d.kind == "tensor"]),
-            ("MatMul-like node", [d for d in nodes if d.heavy]),
-            ("other node", [d for d in nodes if not d.heavy]),
-        ):
-            converted[label] += len({d.name for d in group if d.after != d.before})
-            total[label] += len({d.name for d in group})
+        for label, heavy in (("MatMul-like node", True), ("other node", False)):
+            converted[label] += len({d.name for d in nodes if d.heavy == heavy and d.converted})
+            total[label] += len({d.name for d in nodes if d.heavy == heavy})
     return [Share(label, converted[label], count) for label, count in total.items() if count]
 
 
@@ -124,7 +125,7 @@ def costs(decisions: list[Decision]) -> list[Cost]:
     """What each reason keeps wide, the costliest first."""
     groups: dict[tuple[str, str], list[Decision]] = defaultdict(list)
     for decision in decisions:
-        if not decision.converted:
+        if decision.after == decision.before:
             groups[decision.reason, decision.before].append(decision)
     if not groups:
         return []
@@ -180,7 +181,8 @@ def remarks(report: Report) -> Iterator[str]:
     """Whole sentences on what the figures do not show."""
     check, decisions = report.verification, decisions_of(report)
     measured = sorted(
-        [d for d in decisions if d.error is not None and d.after != d.before], key=_error
+        [d for d in decisions if d.error is not None and d.after != d.before],
+        key=attrgetter("error"),
     )
     if measured and not measured[-1].error:
         yield "Tensor error: none, as every value is exact in its new type."

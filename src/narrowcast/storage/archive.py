@@ -13,7 +13,7 @@ from collections.abc import Collection, Container, Iterable, Iterator, Mapping, 
 from contextlib import suppress
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 from msgspec import Struct
 
@@ -34,6 +34,7 @@ except ImportError:  # it has no wheel for Windows on Arm
 LOCAL = struct.Struct("<4s5H3L2H")
 # The same after the maker's version, and then the comment's length, attributes and the offset
 ENTRY = struct.Struct("<4s6H3L3H4x2L")
+ENTRY_READ = struct.Struct("<4s4x2H4x3L3H8xL")  # without the versions, the time and the attributes
 END = struct.Struct("<4s4x2H2L2x")  # the count twice, and the directory's size and offset
 END64, LOCATOR = struct.Struct("<4sQ2H8x4Q"), struct.Struct("<4s4xQL")
 LOCAL_MARK, ENTRY_MARK, END_MARK = b"PK\3\4", b"PK\1\2", b"PK\5\6"
@@ -47,11 +48,12 @@ STORED, DEFLATED = 0, 8
 RAW_DEFLATE = -15
 MAX_DEFLATE_RATIO = 1032  # the most that the format can reach
 BLOCK = 1 << 19
+BUFFER = 1 << 16  # of a file that is read or written a small member at a time
 ZIP64_FROM = 1 << 30  # bytes: so far below the limit that deflating cannot grow a member past it
 LEVEL = 2  # with isal, on floats as small as zlib's default and twenty times as fast
 
 
-class Member(NamedTuple):
+class Member(Struct, frozen=True):
     data: Extent  # as it lies in the archive
     crc: int
     size: int  # unpacked
@@ -71,7 +73,7 @@ class Scratch:
 def read_members(path: Path) -> dict[str, Member]:
     """Where each member's bytes are, in the archive's order."""
     members = {}
-    with path.open("rb") as file:
+    with path.open("rb", BUFFER) as file:
         try:
             for name, member in _members(file, path):
                 if name in members:
@@ -123,14 +125,15 @@ def small_members(members: Mapping[str, Member]) -> Iterator[tuple[str, bytes]]:
     """The plain bytes of those that are small, checked. This is far quicker than `unpacked`."""
     if not (small := [item for item in members.items() if item[1].size < SMALL]):
         return
-    with small[0][1].data.path.open("rb") as file:
-        for name, (place, crc, size, deflated) in small:
+    with small[0][1].data.path.open("rb", BUFFER) as file:
+        for name, member in small:
+            place = member.data
             file.seek(place.offset)
             data = file.read(min(place.size, 2 * SMALL))
-            if deflated:
+            if member.deflated:
                 with suppress(zlib.error):  # type: ignore[arg-type]
                     data = zlib.decompressobj(RAW_DEFLATE).decompress(data, SMALL)
-            if (zlib.crc32(data), len(data)) != (crc, size):
+            if zlib.crc32(data) != member.crc or len(data) != member.size:
                 raise _damaged(place.path, f"member {name!r} fails its checksum")
             yield name, data
 
@@ -141,6 +144,7 @@ class _Entry(Struct):
     name: bytes
     size: int
     method: int
+    flags: int
     packed_size: int = 0
     crc: int = 0
     offset: int = 0  # of its local header
@@ -153,25 +157,28 @@ class _Entry(Struct):
             self.padding = EXTRA.pack(PADDING_ID, count) + bytes(count)
 
     def local(self) -> bytes:
-        sizes, extra, version = (self.packed_size, self.size), self.padding, VERSION
-        if self.size >= ZIP64_FROM:
-            extra += _zip64(self.size, self.packed_size)
-            sizes, version = (SEE_ZIP64, SEE_ZIP64), VERSION64
-        start = LOCAL.pack(LOCAL_MARK, version, *self._common(), *sizes, len(self.name), len(extra))
-        return start + self.name + extra
+        name, packed, size, extra = self.name, self.packed_size, self.size, self.padding
+        version = VERSION
+        if size >= ZIP64_FROM:
+            extra += _zip64(size, packed)
+            packed, size, version = SEE_ZIP64, SEE_ZIP64, VERSION64
+        start = LOCAL.pack(
+            LOCAL_MARK, version, self.flags, self.method, 0, FIRST_DATE, self.crc, packed, size,
+            len(name), len(extra),
+        )  # fmt: skip
+        return start + name + extra
 
     def central(self) -> bytes:
-        *sizes, offset = self.packed_size, self.size, self.offset
+        name, packed, size, offset = self.name, self.packed_size, self.size, self.offset
         extra, version = b"", VERSION
-        if max(self.size, offset) >= ZIP64_FROM:
-            extra, version = _zip64(self.size, self.packed_size, offset), VERSION64
-            *sizes, offset = SEE_ZIP64, SEE_ZIP64, SEE_ZIP64
-        tail = (len(self.name), len(extra), 0, 0o644 << 16, offset)
-        start = ENTRY.pack(ENTRY_MARK, UNIX | version, version, *self._common(), *sizes, *tail)
-        return start + self.name + extra
-
-    def _common(self) -> tuple[int, ...]:
-        return 0 if self.name.isascii() else UTF8_FLAG, self.method, 0, FIRST_DATE, self.crc
+        if size >= ZIP64_FROM or offset >= ZIP64_FROM:
+            extra, version = _zip64(size, packed, offset), VERSION64
+            packed = size = offset = SEE_ZIP64
+        start = ENTRY.pack(
+            ENTRY_MARK, UNIX | version, version, self.flags, self.method, 0, FIRST_DATE, self.crc,
+            packed, size, len(name), len(extra), 0, 0o644 << 16, offset,
+        )  # fmt: skip
+        return start + name + extra
 
 
 def write_members(
@@ -183,7 +190,12 @@ def write_members(
 ) -> None:
     """Create an archive with no data descriptors and fixed dates."""
     entries = [
-        _Entry(name.encode(), sum(map(size_of, pieces)), DEFLATED if name in deflate else STORED)
+        _Entry(
+            name.encode(),
+            sum(map(size_of, pieces)),
+            DEFLATED if name in deflate else STORED,
+            0 if name.isascii() else UTF8_FLAG,
+        )
         for name, pieces in members.items()
     ]
     mostly_small = sum(entry.size for entry in entries) < SMALL * len(entries)
@@ -231,7 +243,7 @@ def _write_by_copying(path: Path, members: Planned, alignment: int, progress: Pr
     stored = (piece for _, own in members for piece in own if not isinstance(piece, bytes))
     write(scratch.path, stored, progress)
     offset = 0
-    with scratch.path.open("rb") as plain, path.open("wb") as file:
+    with scratch.path.open("rb", BUFFER) as plain, path.open("wb", BUFFER) as file:
         for entry, own in members:
             entry.place(offset, alignment)
             if entry.size < SMALL and not entry.method:
@@ -287,18 +299,14 @@ def _directory(file: BinaryIO) -> tuple[bytes, int]:
 def _members(file: BinaryIO, path: Path) -> Iterator[tuple[str, Member]]:
     (directory, shift), whole, at = _directory(file), file.seek(0, os.SEEK_END), 0
     while at < len(directory):
-        fields = ENTRY.unpack_from(directory, at)
-        mark, _, _, flags, method, _, _, crc, packed, size, named, extra, comment, _, offset = (
-            fields
-        )
+        fields = ENTRY_READ.unpack_from(directory, at)
+        mark, flags, method, crc, packed, size, named, extra, comment, offset = fields
         if mark != ENTRY_MARK:
             raise struct.error
         extras = at + ENTRY.size + named
         # pnnx and `zip` write UTF-8 names without the flag that says so.
-        name, at = (
-            directory[at + ENTRY.size : extras].decode(errors="replace"),
-            extras + extra + comment,
-        )
+        name = directory[at + ENTRY.size : extras].decode(errors="replace")
+        at = extras + extra + comment
         if SEE_ZIP64 in (size, packed, offset):
             size, packed, offset = _widened(
                 directory[extras : extras + extra], size, packed, offset

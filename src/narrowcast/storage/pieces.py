@@ -77,9 +77,9 @@ def overflow_error(tensor: Tensor, target: Format) -> RangeError:
 
 
 def size_of(piece: Piece) -> int:
-    if isinstance(piece, (Extent, Reserved)):
-        return piece.size
-    return len(piece) if isinstance(piece, bytes) else piece.nbytes
+    if isinstance(piece, bytes):
+        return len(piece)
+    return piece.size if isinstance(piece, (Extent, Reserved)) else piece.nbytes
 
 
 def unchanged(tensor: Tensor) -> Piece:

@@ -6,7 +6,6 @@ are screened in arrays first, and only the tensors that might be pinned are plan
 
 import math
 from collections.abc import Iterator
-from contextlib import closing
 from itertools import pairwise
 from operator import attrgetter
 from pathlib import Path
@@ -23,10 +22,10 @@ from narrowcast.options import Options, Overrides
 from narrowcast.planning.representability import ALLOWED_ROUNDOFFS, NEAREST
 from narrowcast.storage.parts import SMALL
 from narrowcast.storage.tensor import Array, Tensor
-from narrowcast.storage.workers import Workspace
+from narrowcast.storage.workers import Workspace, run
 
 FEWEST_TENSORS = 1000
-READ_AT_ONCE = 1 << 20  # bytes
+READ_AT_ONCE = 1 << 21  # bytes
 
 
 def read(path: Path, options: Options) -> Contents:
@@ -67,18 +66,22 @@ def read(path: Path, options: Options) -> Contents:
 def _screened(header: Header, chosen: Array, source: Format, target: Format) -> Array:
     """The relative error of each chosen tensor, or NaN if a rule might pin it."""
     errors = np.full(len(chosen), np.nan)
-    with closing(Workspace()) as space, np.errstate(all="ignore"):
-        for first, end in _runs(chosen * (1 + header.edges[:-1] // READ_AT_ONCE)):
-            if not chosen[first]:
-                continue
-            place = header.extent(first, end)
-            space.read_into(data := space.buffer("in", place.size), place, 0)
-            counts = np.diff(header.edges[first : end + 1]) // source.itemsize
-            stats = measure_table(data, counts, source, target)
+
+    def screen(space: Workspace, span: tuple[int, int]) -> int:
+        first, end = span
+        place = header.extent(first, end)
+        space.read_into(data := space.buffer("in", place.size), place, 0)
+        counts = np.diff(header.edges[first : end + 1]) // source.itemsize
+        stats = measure_table(data, counts.tolist(), source, target)
+        with np.errstate(all="ignore"):
             error = np.sqrt(stats["squared_error"] / stats["squared_norm"])
-            fine = (stats["lowest"] < 0) & (stats["highest"] > 0) & (stats["overflowed"] == 0)
-            fine &= error <= ALLOWED_ROUNDOFFS * target.roundoff
-            errors[first:end] = np.where(fine, error, np.nan)
+        fine = (stats["lowest"] < 0) & (stats["highest"] > 0) & (stats["overflowed"] == 0)
+        fine &= error <= ALLOWED_ROUNDOFFS * target.roundoff
+        errors[first:end] = np.where(fine, error, np.nan)
+        return 0
+
+    spans = _runs(chosen * (1 + header.edges[:-1] // READ_AT_ONCE))
+    run((span for span in spans if chosen[span[0]]), screen)
     return errors
 
 

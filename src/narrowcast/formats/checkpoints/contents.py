@@ -54,9 +54,9 @@ class Contents(Struct, frozen=True):
             for name, count, error in zip(
                 bundle.names, bundle.counts.tolist(), errors, strict=False
             ):
-                one = Decision("tensor", name, d.before, d.after, d.cause)
-                one.elements, one.error = count, error  # quicker than passing them by name
-                yield one
+                yield Decision(
+                    "tensor", name, d.before, d.after, d.cause, elements=count, error=error
+                )
 
 
 def is_shape(shape: object) -> bool:

@@ -5,11 +5,14 @@ from contextlib import closing
 from io import BytesIO
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from narrowcast.errors import InputError
 from narrowcast.formats.checkpoints import npy
 from narrowcast.formats.checkpoints.contents import FOREIGN, NPZ, Contents
 from narrowcast.options import Options
 from narrowcast.storage.archive import (
+    BUFFER,
     Member,
     Scratch,
     read_members,
@@ -63,7 +66,7 @@ def _small_arrays(
     """Copy their values back to back into a scratch file, where they are converted together."""
     found, scratch, offset = {}, Scratch(parent), 0
     like, header, length = None, b"", -1  # of the last array: the next one mostly has the same
-    with scratch.path.open("wb") as file:
+    with scratch.path.open("wb", BUFFER) as file:
         for member, data in small_members({n: m for n, m in members.items() if _is_array(n)}):
             if like is None or len(data) != length or not data.startswith(header):
                 whole, where = Extent(path, 0, len(data)), f"{path}: member {member!r}"
@@ -74,11 +77,7 @@ def _small_arrays(
                 continue
             place = Extent(scratch.path, offset, size, scratch)
             offset += file.write(data[len(header) : len(header) + size])
-            name, traits = (
-                member.removesuffix(SUFFIX),
-                (like.type_name, like.big_endian, like.order),
-            )
-            found[member] = Tensor(name, like.format, like.shape, place, *traits)
+            found[member] = replace(like, name=member.removesuffix(SUFFIX), data=place)
     return found
 
 

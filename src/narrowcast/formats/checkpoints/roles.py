@@ -8,7 +8,6 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import filterfalse
 
 import numpy as np
 
@@ -49,6 +48,7 @@ OPTIMIZER_WORD = re.compile(  # any part of a name
     r"|optim(izer)?s?(_states?(_dict)?)?|opt_state",
     re.I,
 )
+ONE_DIGIT = str.maketrans("123456789", "0" * 9)
 MIXTURES = ("experts", "gate", "router")
 ROUTER = re.compile(r"(^|\.)((mlp|moe|\w+_moe|ffn|feed_forward)\.gate|router)\.(weight|bias)$")
 
@@ -100,15 +100,11 @@ def named(tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Reason]]:
 
 def suspects(names: Sequence[str]) -> list[int]:
     """The indices of the names with a word that `named` looks for. Most files have none."""
-    words = filterfalse(str.isdigit, set(_words(".".join(names))))
-    telling = {
-        word for word in words if _role_of_word(word) or _is_optimizers(word) or word in MIXTURES
-    }
-    return (
-        [i for i, name in enumerate(names) if not telling.isdisjoint(_words(name))]
-        if telling
-        else []
-    )
+    # Names mostly differ in their numbers alone, which no pattern tells apart.
+    distinct = set("\n".join(names).translate(ONE_DIGIT).split("\n"))
+    if not any(map(_is_telling, set(_words(".".join(distinct))))):
+        return []
+    return [index for index, name in enumerate(names) if any(map(_is_telling, _words(name)))]
 
 
 def is_one_signed(stats: RoundingStats) -> bool:
@@ -204,6 +200,11 @@ def _holds_codes(tensor: Tensor) -> bool:
     if tensor.format is None:
         return tensor.type_name.startswith(("float", "void"))
     return not MASKS.search(last) if tensor.format.bits == 8 else bool(CODES.search(last))
+
+
+@lru_cache(maxsize=1024)
+def _is_telling(word: str) -> bool:
+    return bool(_role_of_word(word)) or _is_optimizers(word) or word in MIXTURES
 
 
 @lru_cache(maxsize=1024)

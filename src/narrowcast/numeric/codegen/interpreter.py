@@ -1,7 +1,7 @@
 """Runs a step with NumPy, the whole buffer as one vector. Few values are done before LLVM loads."""
 
 import ctypes
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,28 +34,32 @@ class Interpreted:
         self._step = step
 
     def convert(self, source: int, destination: int, count: int, key: int) -> int:
-        return int(self._run(source, destination, count, key)[0])
+        overflowed = self._totals(ArrayLoop(source, destination, [count], key)).get("overflowed")
+        return 0 if overflowed is None else int(overflowed[0])
 
-    def measure(
-        self, source: int, itemsize: int, counts: Iterable[int]
-    ) -> Iterator[tuple[Any, ...]]:
-        for count in counts:
-            yield self._run(source, 0, count, 0)
-            source += count * itemsize
+    def measure(self, source: int, itemsize: int, counts: Sequence[int]) -> Array:
+        totals = self._totals(ArrayLoop(source, 0, counts, 0))
+        fields = [(name, totals[name].dtype if name in totals else np.uint64) for name in TOTALS]
+        table = np.zeros(len(counts), fields)
+        for name, column in totals.items():
+            table[name] = column
+        return table
 
-    def _run(self, source: int, destination: int, count: int, key: int) -> tuple[Any, ...]:
-        loop = ArrayLoop(source, destination, count, key)
+    def _totals(self, loop: "ArrayLoop") -> dict[str, Array]:
         with np.errstate(all="ignore"):
             self._step(loop)
-        return tuple(loop.totals.values())
+        return loop.totals
 
 
 class ArrayLoop(Loop):
+    """Takes runs of values that lie back to back in one pass, and totals each run by itself."""
+
     converts_halves = True
 
-    def __init__(self, source: int, destination: int, count: int, key: int) -> None:
-        self._source, self._destination, self._count, self._key = source, destination, count, key
-        self.totals = dict.fromkeys(TOTALS, 0)
+    def __init__(self, source: int, destination: int, counts: Sequence[int], key: int) -> None:
+        self._source, self._destination, self._key = source, destination, key
+        self._counts, self._count = np.array(counts), sum(counts)
+        self.totals: dict[str, Array] = {}
 
     def load(self, dtype: npt.DTypeLike) -> Lanes:
         return ArrayLanes(_array_at(self._source, self._count, dtype))
@@ -74,7 +78,10 @@ class ArrayLoop(Loop):
         (rare if mask.value.any() else usual)()
 
     def total(self, name: str, lanes: Lanes, reduction: Reduction, initial: float) -> None:
-        self.totals[name] = FUNCTIONS[reduction].reduce(lanes.value, initial=initial).item()
+        counts, filled = self._counts, self._counts > 0  # `reduceat` has no result for an empty run
+        self.totals[name] = totals = np.full(len(counts), initial, f"{lanes.dtype.kind}8")
+        starts = (counts.cumsum() - counts)[filled]
+        totals[filled] = FUNCTIONS[reduction].reduceat(lanes.value, starts, dtype=lanes.dtype)
 
 
 class ArrayLanes(Lanes):

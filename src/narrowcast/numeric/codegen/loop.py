@@ -1,12 +1,12 @@
 """The loop of every compiled kernel: whole vectors first, then the rest one value at a time."""
 
 import ctypes
-import struct
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from ctypes import c_uint64, c_void_p
 from functools import partial
-from itertools import repeat
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -24,12 +24,11 @@ from narrowcast.numeric.codegen.lanes import (
     Step,
 )
 from narrowcast.numeric.codegen.vectors import INDEX, Vector, vector_type
-from narrowcast.numeric.operands import PLAIN, Access
+from narrowcast.numeric.operands import PLAIN, Access, Array, address
 
 BYTE, WORD = ir.IntType(8), ir.IntType(64)
 POINTER = ir.PointerType()
-STRUCT_CODES = {"f": "d", "i": "q", "u": "Q"}
-ENTRY = "kernel"
+ENTRY, EACH_RUN = "kernel", "each_run"
 CACHE_LINE = 64
 PREFETCH_DISTANCE = 2048  # bytes; main memory wants more, and data in the last cache less
 SHORT_RUN = 4096  # values; converting fewer is quicker than releasing the GIL and taking it back
@@ -37,6 +36,9 @@ SHORT_RUN = 4096  # values; converting fewer is quicker than releasing the GIL a
 # totals, and an extra operand, which is the two strides or the scales.
 SIGNATURE = ir.FunctionType(ir.VoidType(), [POINTER, POINTER, WORD, WORD, POINTER, POINTER])
 PROTOTYPE = (None, c_void_p, c_void_p, c_uint64, c_uint64, c_void_p, c_void_p)
+# EACH_RUN takes: source, item size, the edges of the runs, their number, and a table of totals.
+EACH_RUN_SIGNATURE = ir.FunctionType(ir.VoidType(), [POINTER, WORD, POINTER, WORD, POINTER])
+EachRun = ctypes.CFUNCTYPE(None, c_void_p, c_uint64, c_void_p, c_uint64, c_void_p)
 SOURCE, DESTINATION = 0, 1
 OneTotal = c_uint64 * 1
 
@@ -47,44 +49,35 @@ class Compiled:
     def __init__(
         self, step: Step, width: int, cpu: Cpu, access: tuple[Access, ...] = PLAIN
     ) -> None:
-        module, self._layout = build(step, width, cpu, access)
+        module, self._record = build(step, width, cpu, access)
         self._engine = cpu.compile(module)
         self.address: int = self._engine.get_function_address(ENTRY)
         self._holding_gil = ctypes.PYFUNCTYPE(*PROTOTYPE)(self.address)
         self._releasing_gil = ctypes.CFUNCTYPE(*PROTOTYPE)(self.address)
+        self._each_run = EachRun(self._engine.get_function_address(EACH_RUN))
 
     def convert(self, source: int, destination: int, count: int, key: int) -> int:
         """Convert `count` values between these addresses, and return the number of overflows."""
         totals = OneTotal()
-        function = self._holding_gil if count < SHORT_RUN else self._releasing_gil
-        function(source, destination, count, key, totals, None)
+        self._function(count)(source, destination, count, key, totals, None)
         overflowed: int = totals[0]
         return overflowed
 
     def run(self, source: int, destination: int, count: int, extra: int = 0) -> tuple[Any, ...]:
         """Run on `count` values, and return all totals."""
-        totals = ctypes.create_string_buffer(self._layout.size)
-        function = self._holding_gil if count < SHORT_RUN else self._releasing_gil
-        function(source, destination, count, 0, totals, extra)
-        return self._layout.unpack(totals)
+        table = np.empty(1, self._record)
+        self._function(count)(source, destination, count, 0, address(table), extra)
+        return tuple(table.item())
 
-    def measure(
-        self, source: int, itemsize: int, counts: Iterable[int]
-    ) -> Iterator[tuple[Any, ...]]:
-        """The totals of each of some runs of values that lie back to back."""
-        totals = ctypes.create_string_buffer(self._layout.size)
-        for count in counts:
-            function = self._holding_gil if count < SHORT_RUN else self._releasing_gil
-            function(source, 0, count, 0, totals, None)
-            yield self._layout.unpack(totals)
-            source += count * itemsize
-
-    def measure_table(self, sources: list[int], counts: list[int]) -> npt.NDArray[Any]:
-        """The totals of many short runs, as a record for each, with no Python code for any."""
-        table = np.empty(len(counts), list(zip(TOTALS, self._layout.format, strict=False)))
-        places = range(table.ctypes.data, table.ctypes.data + table.nbytes, table.itemsize)
-        deque(map(self._holding_gil, sources, repeat(0), counts, repeat(0), places, repeat(0)), 0)
+    def measure(self, source: int, itemsize: int, counts: Sequence[int]) -> Array:
+        """A record of totals for each of some runs of values that lie back to back."""
+        table = np.empty(len(counts), self._record)
+        edges = array("Q", accumulate(counts, initial=0))
+        self._each_run(source, itemsize, edges.buffer_info()[0], len(counts), address(table))
         return table
+
+    def _function(self, count: int) -> Callable[..., None]:
+        return self._holding_gil if count < SHORT_RUN else self._releasing_gil
 
 
 class VectorLoop(Loop):
@@ -195,8 +188,8 @@ class VectorLoop(Loop):
 
 def build(
     step: Step, width: int, cpu: Cpu, access: tuple[Access, ...] = PLAIN
-) -> tuple[ir.Module, struct.Struct]:
-    """A kernel that runs `step` over a buffer, and the layout of the totals that it writes.
+) -> tuple[ir.Module, np.dtype[Any]]:
+    """A kernel that runs `step` over a buffer, and the record of the totals that it writes.
 
     Those are TOTALS up to the last one that the step uses.
     """
@@ -213,16 +206,18 @@ def build(
     tail = {}
     if not access[SOURCE].in_blocks:
         tail = _repeat(builder, step, whole, count, 1, loop).results()
-    layout = ""
+    fields = []
     for position, name in enumerate(TOTALS[: 1 + max(map(TOTALS.index, body), default=0)]):
         lanes, combine = body.get(name, (None, None))
         if lanes and combine and tail:
             lanes = combine(lanes, tail[name][0])
         place = builder.gep(totals, [WORD(position)], source_etype=WORD)
         builder.store(lanes.value if lanes else WORD(0), place)
-        layout += STRUCT_CODES[lanes.dtype.kind if lanes else "u"]
+        fields.append((name, lanes.dtype if lanes else np.uint64))
     builder.ret_void()
-    return module, struct.Struct(layout)
+    if access[SOURCE].in_runs:
+        _add_each_run(function, len(fields))
+    return module, np.dtype(fields)
 
 
 def _repeat(
@@ -233,20 +228,40 @@ def _repeat(
     width: int,
     new_loop: Callable[..., VectorLoop],
 ) -> VectorLoop:
-    before = builder.block
-    test, body, after = (builder.append_basic_block() for _ in range(3))
-    builder.branch(test)
-
-    builder.position_at_end(test)
-    index = builder.phi(WORD)
-    index.add_incoming(start, before)
-    builder.cbranch(builder.icmp_unsigned("<", index, stop), body, after)
-
-    builder.position_at_end(body)
-    loop = new_loop(builder, index, width)
-    step(loop)
-    index.add_incoming(builder.add(index, WORD(width)), builder.block)
-    builder.branch(test)
-
-    builder.position_at_end(after)
+    with _counting(builder, start, stop, width) as index:
+        step(loop := new_loop(builder, index, width))
     return loop
+
+
+def _add_each_run(kernel: ir.Function, totals: int) -> None:
+    """A file may hold 100,000 small tensors, and a call from Python costs more than each."""
+    function = ir.Function(kernel.module, EACH_RUN_SIGNATURE, EACH_RUN)
+    function.attributes.add("nounwind")
+    emit = ir.IRBuilder(function.append_basic_block())
+    source, itemsize, edges, runs, table = function.args
+    with _counting(emit, WORD(0), runs, 1) as run:
+        places = (emit.gep(edges, [at], source_etype=WORD) for at in (run, emit.add(run, WORD(1))))
+        start, end = (emit.load(place, typ=WORD) for place in places)
+        values = emit.gep(source, [emit.mul(start, itemsize)], source_etype=BYTE)
+        record = emit.gep(table, [emit.mul(run, WORD(totals))], source_etype=WORD)
+        emit.call(
+            kernel, [values, POINTER(None), emit.sub(end, start), WORD(0), record, POINTER(None)]
+        )
+    emit.ret_void()
+
+
+@contextmanager
+def _counting(emit: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: int) -> Iterator[ir.Value]:
+    """A loop like `range`'s. What is emitted inside is its body."""
+    before = emit.block
+    test, body, after = (emit.append_basic_block() for _ in range(3))
+    emit.branch(test)
+    emit.position_at_end(test)
+    index = emit.phi(WORD)
+    index.add_incoming(start, before)
+    emit.cbranch(emit.icmp_unsigned("<", index, stop), body, after)
+    emit.position_at_end(body)
+    yield index
+    index.add_incoming(emit.add(index, WORD(step)), emit.block)
+    emit.branch(test)
+    emit.position_at_end(after)
