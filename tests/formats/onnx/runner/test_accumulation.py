@@ -46,8 +46,7 @@ class Case:
     opset: int = 17
     outputs: tuple = ("y",)
 
-    def run(self, dtype=np.float32, provider=CPU.provider, precision=None, shapes=True):
-        """With `precision`, emulated."""
+    def run(self, dtype=np.float32, provider=CPU.provider, emulated=False, shapes=True):
         names = ["" if array is None else f"x{i}" for i, array in enumerate(self.inputs)]
         nodes = [helper.make_node(self.op, names, self.outputs, **self.attributes)]
         feeds = {
@@ -55,10 +54,10 @@ class Case:
             for name, array in zip(names, self.inputs, strict=True)
             if name
         }
-        if precision is not None:
+        if emulated:
             known = [feeds[name].shape if name and shapes else None for name in names]
             fresh = map("t{}".format, count()).__next__
-            nodes = narrow_sum(nodes[0], known, self.opset, fresh, precision=precision) or nodes
+            nodes = narrow_sum(nodes[0], known, self.opset, fresh, {}) or nodes
         declared = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             for name, x in feeds.items()
@@ -74,7 +73,7 @@ class Case:
         assert not fallbacks(session)
         result = session.run(None, feeds)[0]
         with np.errstate(over="ignore"):
-            return result if precision is None else result.astype(np.float16)
+            return result.astype(np.float16) if emulated else result
 
 
 def error(got, expected):
@@ -190,6 +189,7 @@ CASES = {
         outputs=("y", "keys", "values"),
     ),
 }
+STAGNATING = {"Conv-ones", "MatMul-constant", "MatMul-positive"}
 OVERFLOWS = [name for name in CASES if name.endswith("overflow")]
 
 
@@ -203,7 +203,7 @@ def test_real_provider_errs_at_most_twice_as_much(name):
     case, provider = CASES[name], webgpu()
     # The provider's own float32 result is the reference, so a driver's faults do not count.
     real = error(case.run(np.float16, provider), case.run(np.float32, provider))
-    emulated = error(case.run(precision=True), case.run())
+    emulated = error(case.run(emulated=True), case.run())
     assert real / 2 <= emulated <= real * 4
 
 
@@ -212,28 +212,27 @@ def test_real_provider_errs_at_most_twice_as_much(name):
 def test_products_err_like_a_sum_in_float16(name, shapes):
     case = CASES[f"MatMul-{name}"]
     real, exact = one_by_one(*case.inputs), case.run()
-    ratio = error(case.run(precision=True, shapes=shapes), exact) / error(real, exact)
+    ratio = error(case.run(emulated=True, shapes=shapes), exact) / error(real, exact)
     assert 0.75 <= ratio <= (2.5 if shapes else 5)
 
 
 @pytest.mark.parametrize("length", [1024, 4096, 10000])
 def test_a_sum_of_ones_stops_at_2048(length):
-    result = Case("MatMul", [full(1, 2, length), full(1, length, 4)]).run(precision=True)
+    result = Case("MatMul", [full(1, 2, length), full(1, length, 4)]).run(emulated=True)
     np.testing.assert_allclose(result, min(length, 2048), rtol=0.03)
 
 
 @pytest.mark.parametrize("name", OVERFLOWS)
-@pytest.mark.parametrize("precision", [True, False])
-def test_partial_sums_overflow(name, precision):
+def test_partial_sums_overflow(name):
     exact = CASES[name].run()
     assert abs(exact.flat[-1]) < 65504
-    assert error(CASES[name].run(precision=precision), exact) >= 1
+    assert error(CASES[name].run(emulated=True), exact) >= 1
 
 
-@pytest.mark.parametrize("name", sorted(CASES.keys() - OVERFLOWS))
+@pytest.mark.parametrize("name", sorted(CASES.keys() - OVERFLOWS - STAGNATING))
 @pytest.mark.parametrize("shapes", [True, False])
-def test_without_precision_the_operator_is_unchanged(name, shapes):
-    assert error(CASES[name].run(precision=False, shapes=shapes), CASES[name].run()) < 1e-3
+def test_emulation_adds_only_a_small_error(name, shapes):
+    assert error(CASES[name].run(emulated=True, shapes=shapes), CASES[name].run()) < 0.03
 
 
 @pytest.mark.parametrize("opset", [7, 9, 10, 11, 13, 21])
@@ -242,7 +241,7 @@ def test_without_precision_the_operator_is_unchanged(name, shapes):
 def test_every_opset(name, opset, shapes):
     case = CASES[name]
     case = Case(case.op, case.inputs, case.attributes, opset)
-    assert 4e-4 < error(case.run(precision=True, shapes=shapes), case.run()) < 0.03
+    assert 4e-4 < error(case.run(emulated=True, shapes=shapes), case.run()) < 0.03
 
 
 @pytest.mark.parametrize(
@@ -263,6 +262,6 @@ def test_every_opset(name, opset, shapes):
 )
 @pytest.mark.parametrize("shapes", [True, False])
 def test_empty_zero_and_infinite_operands(case, shapes):
-    got, exact = case.run(precision=True, shapes=shapes), case.run()
+    got, exact = case.run(emulated=True, shapes=shapes), case.run()
     assert got.shape == exact.shape
     np.testing.assert_allclose(got, exact, rtol=0.02, atol=0.2)

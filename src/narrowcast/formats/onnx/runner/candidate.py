@@ -5,6 +5,7 @@ them, which hides overflow. So an emulation carries 16-bit values in float32 ten
 each one through a pair of Casts.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from itertools import count
 
@@ -17,6 +18,7 @@ from narrowcast.formats.onnx.files.model import CODES, MARKER, cast_node, opsets
 from narrowcast.formats.onnx.importer.operators import RANDOM
 from narrowcast.formats.onnx.importer.scopes import BOUNDARY, Description, Place
 from narrowcast.formats.onnx.runner.accumulation import narrow_sum
+from narrowcast.formats.onnx.runner.accumulation.replacement import Constants
 from narrowcast.formats.onnx.runner.weights import Payloads
 from narrowcast.ir.graph import Node, Role, Value
 from narrowcast.numeric.formats import BFLOAT16, FLOAT16, FLOAT32, Format
@@ -54,6 +56,7 @@ class Candidate(Emitter):
         self.given: dict[str, tuple[str, Value]] = {}  # the key and value for each added input
         self.draws = False  # whether a random node's own result is used
         self._own: dict[Value, str] = {}
+        self._constants: dict[int, Constants] = defaultdict(dict)  # of the emulated sums, by body
 
     def type_at(self, node: Node | None, format: Format | None) -> Type:
         if self.emulation is None or format not in HALVES or (node and node.opaque):
@@ -112,7 +115,7 @@ class Candidate(Emitter):
             [shapes.get(slot) for slot in range(len(proto.input))],
             opsets(self.editor.model.proto).get("", 0),
             lambda: f"{result.name}{MARKER}sum{next(numbers)}",
-            precision=True,
+            self._constants[place.body],
         )
         if nodes is not None:
             self.editor.insert(place.body, place.node, nodes)

@@ -18,7 +18,7 @@ from narrowcast.formats.onnx.runner.accumulation import (
     products,
     reductions,
 )
-from narrowcast.formats.onnx.runner.accumulation.replacement import Replacement, Shape
+from narrowcast.formats.onnx.runner.accumulation.replacement import Constants, Replacement, Shape
 
 EMULATIONS: dict[str, Callable[[Replacement], str | None]] = {
     "MatMul": products.matmul,
@@ -43,14 +43,14 @@ def narrow_sum(
     shapes: Sequence[Shape | None],
     opset: int,
     fresh: Callable[[], str],
-    *,
-    precision: bool,
+    constants: Constants,
 ) -> list[NodeProto] | None:
     """The nodes that replace `node`, or None to leave it alone. The caller rounds the result.
 
     The operands are float16 values in float32 tensors. `shapes` are theirs, as far as known, and
-    `opset` is the standard domain's. Without `precision`, only overflow is emulated.
+    `opset` is the standard domain's. `constants` are those that earlier nodes of the same body have
+    defined, and gain the new ones.
     """
-    replacement = Replacement(node, shapes, opset, fresh, precision)
+    replacement = Replacement(node, shapes, opset, fresh, constants)
     result = EMULATIONS[node.op_type](replacement)
     return None if result is None else replacement.finish(result)

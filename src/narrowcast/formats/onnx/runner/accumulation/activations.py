@@ -13,16 +13,12 @@ GATES = {
 }
 
 
-def activation(new: Replacement) -> str | None:
-    if not new.precision:
-        return None
+def activation(new: Replacement) -> str:
     result = new.again(*new.node.input)
     return new("Add", result, _error_near_zero(new, result, new.node.op_type))
 
 
-def gated(new: Replacement) -> str | None:
-    if not new.precision:
-        return None
+def gated(new: Replacement) -> str:
     approximate = new.attributes.get("approximate") == b"tanh"
     op, roundings = GATES["FastGelu" if approximate else new.node.op_type]
     x = new("Add", *new.node.input) if new.input(1) else new.input(0)

@@ -61,10 +61,10 @@ def _matrix_product(
     a, b = new.node.input[:2]
     length = new.length(0, a_axis) or new.length(1, b_axis)
     # A zero adds no error, and after a ReLU most terms are zero.
-    counted = rows and new.precision and new.opset >= 9
+    counted = rows and new.opset >= 9
     spread: Operand = new.reduce("ReduceL2", new("Sign", a), rows) if counted else ""
     loss = None
-    if new.precision and (length or math.inf) > SHORT:
+    if (length or math.inf) > SHORT:
         sample = new.slice(b, -3 - b_axis, 0, SAMPLED_COLUMNS)
         a, loss = _stagnating(new, a, a_axis, length, sample, [b_axis], rows=rows)
     middle = _middle(new, 0, a_axis, length)
@@ -130,7 +130,7 @@ def convolution(new: Replacement) -> str:
     channels, taps = shape[0] // groups if transposed else shape[1], math.prod(shape[2:])
     length = channels * taps / math.prod(new.attributes.get("strides", []) if transposed else [])
     spread = new.root(length)
-    if new.precision and length > SHORT and new.opset >= 9:  # a zero adds no error
+    if length > SHORT and new.opset >= 9:  # a zero adds no error
         share = new.reduce("ReduceMean", new("Abs", new("Sign", x)), keepdims=0)
         spread = new.root(new("Mul", share, length))
     summed = [0 if transposed else 1, *range(2, len(shape))]
@@ -157,10 +157,8 @@ def convolution(new: Replacement) -> str:
     return result
 
 
-def attention(new: Replacement) -> str | None:
+def attention(new: Replacement) -> str:
     """The scores are summed in float32, and the weighted values, which are bounded, in float16."""
-    if not new.precision:
-        return None
     inputs = list(new.node.input)
     outputs = [name for name in new.node.output[1:2] if name]
     if new.node.op_type == "GroupQueryAttention":  # its cache may be longer than what it holds
@@ -185,8 +183,6 @@ def _accumulated(
     A total loses the share `(total * loss)**2` of itself.
     """
     errors = [new.rounding_error(partial) for partial in partials]
-    if not new.precision:
-        return new("Sum", total, *errors)
     # The errors are independent, so each is weighted by the root of its weight in Simpson's rule.
     weight = new.times(spread, math.sqrt(1 / 6))
     if len(errors) == 1:
@@ -217,7 +213,7 @@ def _stagnating(
     counts by its typical size and its bias alone. Its spread makes further small terms, so the
     second result is `_accumulated`'s `loss`.
     """
-    if not new.precision or (length or math.inf) <= SHORT:
+    if (length or math.inf) <= SHORT:
         return a, None
     # The typical size is made a little smaller, so that a term of half a step is lost.
     size = new("Mul", _root_mean_square(new, b), 1 - 2**-20)

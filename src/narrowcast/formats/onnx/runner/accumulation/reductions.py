@@ -43,19 +43,17 @@ def reduction(new: Replacement) -> str | None:
     count = new.ratio_of_sizes(x, mean := reduced(x))
     # In the worst order, all terms of one sign come first.
     peak = new("Add", total(new("Abs", x), keepdims), new("Abs", total(x, keepdims)))
-    result = total(x, keepdims)
-    if new.precision:
-        lanes = _pool_lanes(new, count, mean) if op == "GlobalAveragePool" else LANES
-        result = total(new.as_added_to(x, _as_sum(new, new("Div", total(x), lanes))), keepdims)
-        # The sum of the squares of all partial sums, as far as they are a random walk: along each
-        # lane, and through the tree's six levels.
-        steps = new("Add", new("Div", count, new.times(lanes, 2)), 6)
-        walk = new("Sqrt", new("Mul", total(new("Mul", x, x), keepdims), steps))
-        error = new.rounding_error(new.clip(walk, 0, FLOAT16.max))
-        # Counts and other exact sums stay exact.
-        exact = new.clip(total(x, keepdims), -FLOAT16.max, FLOAT16.max)
-        inexact = new.clip(new("Mul", new("Abs", new.rounding_error(exact)), 1e30), 0, 1)
-        result = new("Add", result, new("Mul", error, inexact))
+    lanes = _pool_lanes(new, count, mean) if op == "GlobalAveragePool" else LANES
+    result = total(new.as_added_to(x, _as_sum(new, new("Div", total(x), lanes))), keepdims)
+    # The sum of the squares of all partial sums, as far as they are a random walk: along each
+    # lane, and through the tree's six levels.
+    steps = new("Add", new("Div", count, new.times(lanes, 2)), 6)
+    walk = new("Sqrt", new("Mul", total(new("Mul", x, x), keepdims), steps))
+    error = new.rounding_error(new.clip(walk, 0, FLOAT16.max))
+    # Counts and other exact sums stay exact.
+    exact = new.clip(total(x, keepdims), -FLOAT16.max, FLOAT16.max)
+    inexact = new.clip(new("Mul", new("Abs", new.rounding_error(exact)), 1e30), 0, 1)
+    result = new("Add", result, new("Mul", error, inexact))
     result = new.unless_overflow(new.rounded(result), new("Mul", peak, 0.5))
     if after == "Div":
         return new("Div", result, new.rounded(count))
@@ -65,9 +63,9 @@ def reduction(new: Replacement) -> str | None:
 def average_pool(new: Replacement) -> str:
     x, count = new.node.input[0], math.prod(new.attributes["kernel_shape"])
     peak = new("Mul", new.again(new("Abs", x)), count)
-    if new.precision:  # a term's neighbours are taken to be as large as itself
-        in_lane = new("Div", count, _pool_lanes(new, count, peak))
-        x = new.as_added_to(x, x, new.clip(in_lane, count**0.5))
+    # A term's neighbours are taken to be as large as itself.
+    in_lane = new("Div", count, _pool_lanes(new, count, peak))
+    x = new.as_added_to(x, x, new.clip(in_lane, count**0.5))
     return new.unless_overflow(new.again(x), peak)
 
 
@@ -86,17 +84,14 @@ def cumulative_sum(new: Replacement) -> str:
     x, axis = new.node.input
     reverse = new.attributes.get("reverse", 0)
     sums = new("CumSum", x, axis, reverse=reverse)
-    if new.precision:
-        x = new.as_added_to(x, _as_sum(new, new("Sub", sums, x)))
+    x = new.as_added_to(x, _as_sum(new, new("Sub", sums, x)))
     # Once a sum has overflowed, it stays infinite.
     return new.again(new.unless_overflow(x, new("Abs", sums)), axis)
 
 
-def softmax(new: Replacement) -> str | None:
+def softmax(new: Replacement) -> str:
     axis = new.attributes.get("axis", -1 if new.opset >= 13 else 1)
     one_axis = new.opset >= 13 or axis in (-1, len(new.shape(0) or ()) - 1)
-    if one_axis and not new.precision and (new.length(0, axis) or math.inf) <= FLOAT16.max:
-        return None
     result = new.again(*new.node.input)
     rows = result if one_axis else new("Flatten", result, axis=axis)
     largest = new.reduce("ReduceMax", rows, [axis if one_axis else 1])
@@ -105,6 +100,6 @@ def softmax(new: Replacement) -> str | None:
     # Where a lane adds many terms that are alike, their errors have one sign and add up.
     steps = new("Add", new("Div", new.ratio_of_sizes(rows, largest), 8 * LANES), 12)
     error = new("Add", new("Sqrt", steps), new("Div", total, 16 * LANES))
-    summed = new.with_error(total, error if new.precision else 1)
+    summed = new.with_error(total, error)
     rows = new("Mul", rows, new("Div", total, summed))
     return rows if one_axis else new("Reshape", rows, new("Shape", result))

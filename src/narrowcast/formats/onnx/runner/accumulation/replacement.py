@@ -10,6 +10,7 @@ from narrowcast.numeric.formats import FLOAT16
 
 Shape = tuple[int | None, ...]
 Operand = str | float | np.ndarray  # a value's name, or a constant
+Constants = dict[tuple[object, ...], str]  # their names, by their type, shape and bytes
 # At this many times a number, float32 has the spacing that float16 has at the number itself.
 SPACING_RATIO = 2.0**13
 END = (1 << 63) - 1
@@ -22,9 +23,9 @@ class Replacement:
         shapes: Sequence[Shape | None],
         opset: int,
         fresh: Callable[[], str],
-        precision: bool,
+        constants: Constants,
     ) -> None:
-        self.node, self.opset, self.precision = node, opset, precision
+        self.node, self.opset, self._constants = node, opset, constants
         self.attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
         self._shapes, self._fresh = shapes, fresh
         self._nodes: list[NodeProto] = []
@@ -66,11 +67,11 @@ class Replacement:
             return operand
         array = operand if isinstance(operand, np.ndarray) else np.array(operand, np.float32)
         key = array.dtype, array.shape, array.tobytes()
-        if key not in self._names:
-            name = self._names[key] = self._fresh()
+        if key not in self._constants:
+            name = self._constants[key] = self._fresh()
             value = numpy_helper.from_array(array)
             self._nodes.append(helper.make_node("Constant", [], [name], value=value))
-        return self._names[key]
+        return self._constants[key]
 
     # Operators whose settings moved from attributes to inputs
 
