@@ -192,6 +192,10 @@ class Graph:
         self.scales: list[Value] = []  # of quantization, that the model names beside its nodes
         self._names: dict[tuple[str, str], int] = {}
 
+    @property
+    def stored_bytes(self) -> int:
+        return sum(value.tensor.nbytes for value in self.stored if value.tensor)
+
     def values(self) -> Iterator[Value]:
         yield from self.inputs
         yield from self.stored

@@ -90,6 +90,7 @@ FLOAT16 = Format("float16", "float", 16, 10, 15, aliases=("fp16", "f16", "half")
 BFLOAT16 = Format("bfloat16", "float", 16, 7, 127, aliases=("bf16",))
 INT64 = Format("int64", "int", 64, aliases=("int64", "i64", "long"))
 INT32 = Format("int32", "int", 32, aliases=("int32", "i32"))
+BYTE = Format("uint8", "uint", 8)
 
 FORMATS = (
     FLOAT64,
@@ -107,7 +108,7 @@ FORMATS = (
     Format("uint64", "uint", 64),
     Format("uint32", "uint", 32),
     Format("uint16", "uint", 16),
-    Format("uint8", "uint", 8),
+    BYTE,
 )
 BY_NAME = {name: format for format in FORMATS for name in (format.name, *format.aliases)}
 

@@ -17,6 +17,7 @@ from narrowcast.planning.representability import why_unrepresentable
 from narrowcast.reasons import Reason, Why
 from narrowcast.storage.progress import Progress, silent
 from narrowcast.storage.stream import measure
+from narrowcast.storage.tensor import Tensor
 
 Pin = tuple[TypeVariable | None, Reason]
 
@@ -55,21 +56,40 @@ class Range(NamedTuple):
     size: int | None = None  # elements, at realistic sizes of the dynamic axes
 
 
+class Measurer:
+    """Measures a graph's stored tensors. Those that a rewritten graph shares are read once."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[Tensor, Format], RoundingStats] = {}
+
+    def __call__(self, graph: Graph, progress: Progress = silent) -> dict[Value, RoundingStats]:
+        jobs = {
+            value: (value.tensor, value.variable.target if value.variable else value.format)
+            for value in graph.stored
+            if value.tensor and value.format
+            # Small constants matter to the rules even where they are not to be converted.
+            if value.variable or value.tensor.count <= MOST_FEATURES
+        }
+        new = [job for job in jobs.values() if job not in self._known]
+        self._known.update(zip(new, measure(new, progress), strict=True))
+        return {value: self._known[job] for value, job in jobs.items()}
+
+
 class Analysis:
-    """`ranges` is empty if the model was not run."""
+    """`ranges` is empty if the model was not run. Without `stats`, it reads the weights."""
 
     def __init__(
         self,
         graph: Graph,
         policy: Policy,
         ranges: Mapping[Value, Range] | None = None,
-        progress: Progress = silent,
+        stats: Mapping[Value, RoundingStats] | None = None,
     ) -> None:
         self.graph, self.policy, self.ranges = graph, policy, ranges or {}
         self.sizes = {value: seen.size for value, seen in self.ranges.items() if seen.size}
         self.saturating = saturating(graph)  # their ranges do not matter
         self.ranges = {v: seen for v, seen in self.ranges.items() if v not in self.saturating}
-        self.stats = self._measure(progress)
+        self.stats = Measurer()(graph) if stats is None else stats
         # The stored tensor that a value only repeats or rearranges.
         self.constant: dict[Value, Value] = {value: value for value in graph.stored}
         self.origin: dict[Value, Origin] = dict.fromkeys(graph.stored, Origin.CONSTANT)
@@ -150,22 +170,6 @@ class Analysis:
 
         roots = (v for node in self.graph.nodes if is_root(node) for v in node.outputs)
         return downstream((v for v in roots if self.origin[v] is Origin.POSITION), keeps_it_so)
-
-    def _measure(self, progress: Progress) -> dict[Value, RoundingStats]:
-        jobs = {}
-        for value in self.graph.stored:
-            # Small constants matter to the rules even where they are not to be converted.
-            if (
-                value.tensor
-                and value.format
-                and (value.variable or value.tensor.count <= MOST_FEATURES)
-            ):
-                jobs[value] = (
-                    value.tensor,
-                    value.variable.target if value.variable else value.format,
-                )
-        stats = measure(list(jobs.values()), progress)
-        return dict(zip(jobs, stats, strict=True))
 
     def _origin(self, node: Node, data: list[Value]) -> Origin:
         if node.role in (Role.SHAPE, Role.RANGE):

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from narrowcast.errors import RangeError
 from narrowcast.numeric.buffers import Buffer, convert_buffer
-from narrowcast.numeric.formats import Format
+from narrowcast.numeric.formats import BYTE, Format
 from narrowcast.numeric.modes import Mode
 from narrowcast.numeric.stats import RoundingStats, measure_buffer
 from narrowcast.storage.tensor import Array, Computed, Extent, Tensor
@@ -82,6 +82,14 @@ def size_of(piece: Piece) -> int:
     return piece.size if isinstance(piece, (Extent, Reserved)) else piece.nbytes
 
 
+def as_tensor(piece: Piece) -> Tensor:
+    """The values that a piece is made from. Bare bytes are a tensor of those."""
+    if isinstance(piece, Converted):
+        return piece.tensor
+    assert not isinstance(piece, Reserved)
+    return piece if isinstance(piece, Tensor) else Tensor("", BYTE, (size_of(piece),), piece)
+
+
 def unchanged(tensor: Tensor) -> Piece:
     """The tensor in its own format."""
     return tensor if isinstance(tensor.data, Computed) or not tensor.is_plain else tensor.data
@@ -89,7 +97,7 @@ def unchanged(tensor: Tensor) -> Piece:
 
 def fill(out: Array, piece: Tensor | Converted) -> Array:
     """Put the values into an array of their shape and type. It may have any strides."""
-    tensor = piece.tensor if isinstance(piece, Converted) else piece
+    tensor = as_tensor(piece)
 
     def work(space: Workspace, box: Box) -> int:
         data, place = read_tile(space, tensor, box), out[box] if box else out

@@ -10,19 +10,17 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from narrowcast.numeric.formats import Format, format_of
+from narrowcast.numeric.formats import Format
 from narrowcast.numeric.stats import RoundingStats, measure_buffer, measure_segments
 from narrowcast.storage.output import NO_ROOM
 from narrowcast.storage.parts import Part, cut, joined, neighbours, share
-from narrowcast.storage.pieces import Converted, Piece, Reserved, size_of
+from narrowcast.storage.pieces import Converted, Piece, Reserved, as_tensor, size_of
 from narrowcast.storage.progress import Progress, silent
 from narrowcast.storage.tensor import Extent, Tensor
 from narrowcast.storage.tiles import TileWriter, read_run, read_tile
 from narrowcast.storage.workers import Workspace
 
 Result = TypeVar("Result")
-
-BYTE = format_of("uint8")
 
 
 def scan(
@@ -80,7 +78,7 @@ def write(path: Path, pieces: Iterable[Piece], progress: Progress = silent) -> N
                 items.append(piece)
                 offsets.append(size)
             size += size_of(piece)
-    tensors = [_source(item) for item in items]
+    tensors = list(map(as_tensor, items))
     writers = {
         index: TileWriter(tensor, Extent(path, offsets[index], items[index].nbytes))
         for index, tensor in enumerate(tensors)
@@ -122,20 +120,10 @@ def _create(path: Path, size: int) -> None:
                 raise OSError(code, os.strerror(code), str(path))
 
 
-def _source(item: Tensor | Converted) -> Tensor:
-    return item.tensor if isinstance(item, Converted) else item
-
-
 def _fused(pieces: Iterable[Piece]) -> Iterator[Tensor | Converted]:
     """The pieces as tensors, with small neighbours joined where they are treated alike."""
-    items = [
-        piece
-        if isinstance(piece, (Converted, Tensor))
-        else Tensor("", BYTE, (size_of(piece),), piece)
-        for piece in pieces
-        if not isinstance(piece, Reserved)
-    ]
-    tensors = [_source(item) for item in items]
+    items = [piece if isinstance(piece, Converted) else as_tensor(piece) for piece in pieces]
+    tensors = list(map(as_tensor, items))
     for group in neighbours(tensors, map(_treatment, items)):
         item = items[group[0]]
         if len(group) == 1:

@@ -4,12 +4,10 @@ import gc
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from narrowcast.errors import (
-    InputError,
-    UnverifiedError,
-)
+from narrowcast.errors import InputError, UnverifiedError
 from narrowcast.ir.graph import Graph
 from narrowcast.options import Options
+from narrowcast.planning.analysis import Measurer
 from narrowcast.results import Verification
 from narrowcast.verify.outcome import Outcome, Rewriter, Variant
 from narrowcast.verify.workloads.episodes import CannotRun
@@ -44,7 +42,7 @@ def decide(
         if options.checks.inputs:
             raise InputError(f"{cause}; check --inputs, or use --weights-only or --no-verify")
     variant = rewriter({})
-    planner = variant.planner(options)
+    planner = variant.planner(options, Measurer())
     verification = Verification(
         "skipped", f"static rules only ({cause})", device=options.policy.device
     )

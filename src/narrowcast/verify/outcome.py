@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from narrowcast.errors import NoGainError, ResultError
 from narrowcast.ir.graph import Graph, Role, Value
 from narrowcast.options import Options
-from narrowcast.planning.analysis import Analysis, Range
+from narrowcast.planning.analysis import Analysis, Measurer, Range
 from narrowcast.planning.gain import why_no_gain
 from narrowcast.planning.plan import Plan, as_it_is
 from narrowcast.planning.planner import Planner
@@ -33,8 +33,9 @@ class Variant(NamedTuple):
         values = self.graph.values() if self.ranges else ()
         return {value: self.ranges[value.key] for value in values if value.key in self.ranges}
 
-    def planner(self, options: Options) -> Planner:
-        analysis = Analysis(self.graph, options.policy, self.by_value(), options.progress)
+    def planner(self, options: Options, measurer: Measurer) -> Planner:
+        stats = measurer(self.graph, options.progress)
+        analysis = Analysis(self.graph, options.policy, self.by_value(), stats)
         return Planner(analysis, self.rewrites)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -10,7 +11,7 @@ from narrowcast.errors import ToleranceError
 from narrowcast.ir.graph import Graph, Value
 from narrowcast.ir.traversal import touching
 from narrowcast.options import Options
-from narrowcast.planning.analysis import Range
+from narrowcast.planning.analysis import Measurer, Range
 from narrowcast.planning.gain import why_no_gain
 from narrowcast.planning.plan import Plan
 from narrowcast.planning.traffic import traffic
@@ -26,35 +27,48 @@ from narrowcast.verify.trials import Trial, Trials
 from narrowcast.verify.workloads.episodes import CannotRun
 
 GROSS_ERROR = 0.5  # under 16-bit sums; an overflow inside a norm ends in zeros, not in NaN
-OVERLAPPED_BYTES = 1 << 30  # of weights; with more, Ctrl-C would have to wait for the plain run
+OVERLAPPED_BYTES = 1 << 30  # of weights; with more, Ctrl-C would have to wait for the other thread
 CAST_SHARE = 0.2  # of a step's traffic; if Casts of state take more, --io state is advised
 COSTLY = 0.05  # of the original's size; what a tolerance may cost before the report says so
 
 
 def verified(graph: Graph, options: Options, runner: Runner, rewriter: Rewriter) -> Outcome:
-    evidence = gather(runner, options.checks.inputs, options.progress)
+    measurer = Measurer()
+    with ThreadPoolExecutor(1) as thread:
+        if graph.stored_bytes <= OVERLAPPED_BYTES:  # if this fails, planning will say why
+            thread.submit(measurer, graph)
+        evidence = gather(runner, options.checks.inputs, options.progress)
     original = Variant(graph, evidence.ranges(graph))
     tolerance = options.checks.tolerance_for(options.policy.targets.values())
     wide = options.policy.io != "convert"
     judge = Judge(runner, evidence.episodes, options.checks, tolerance, wide=wide)
     variant = rewriter(original.ranges)
-    outcome = _Verifier(options, runner, evidence, judge, variant).outcome(original)
+    verifier = partial(_Verifier, options, runner, evidence, judge, measurer)
+    outcome = verifier(variant).outcome(original)
     if outcome.refusal and variant.rewrites and options.policy.overrides.plan is None:
-        plainer = _Verifier(options, runner, evidence, judge, original).outcome(original)
+        plainer = verifier(original).outcome(original)
         return outcome if plainer.refusal else plainer
     return outcome
 
 
 class _Verifier:
     def __init__(
-        self, options: Options, runner: Runner, evidence: Evidence, judge: Judge, variant: Variant
+        self,
+        options: Options,
+        runner: Runner,
+        evidence: Evidence,
+        judge: Judge,
+        measurer: Measurer,
+        variant: Variant,
     ) -> None:
         self.options, self.runner, self.evidence = options, runner, evidence
-        self.variant, self.planner = variant, variant.planner(options)
+        self.variant, self.planner = variant, variant.planner(options, measurer)
         self.trials = Trials(runner, judge, evidence.trials(Way.EMULATED))
         self.search = LayerSearch(self.planner, self.trials, options.progress)
         if split := variant.split:
-            self.search.splits = Splits(variant.parts, lambda p: split(p).planner(options))
+            self.search.splits = Splits(
+                variant.parts, lambda p: split(p).planner(options, measurer)
+            )
         ways = runner.ways(self.search.start)[1:]
         gross = math.inf if judge.measure else max(GROSS_ERROR / max(judge.tolerance, 1e-300), 1)
         # These take part in the search only if its result fails them.
@@ -93,9 +107,8 @@ class _Verifier:
         """The first plan mostly holds, so its plain run goes on beside the emulation."""
         start, trials = self.search.start, self.trials
         plain = [trial for trial in self.further if trial.way is Way.PLAIN]
-        weights = sum(value.tensor.nbytes for value in start.graph.stored if value.tensor)
         # The user's own measure may not be fit to be called from two threads.
-        if plain and weights <= OVERLAPPED_BYTES and not trials.judge.measure:
+        if plain and start.graph.stored_bytes <= OVERLAPPED_BYTES and not trials.judge.measure:
             with ThreadPoolExecutor(1) as thread:
                 running = thread.submit(trials.measure, start, plain)
                 if trials.error(start) <= MARGIN:

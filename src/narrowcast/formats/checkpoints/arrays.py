@@ -22,7 +22,7 @@ from narrowcast.planning.representability import overflows
 from narrowcast.planning.weights import listed
 from narrowcast.storage.output import staged
 from narrowcast.storage.paths import file_errors
-from narrowcast.storage.pieces import Converted, fill, overflow_error
+from narrowcast.storage.pieces import Converted, as_tensor, fill, overflow_error
 from narrowcast.storage.progress import silent
 from narrowcast.storage.sources import watching
 from narrowcast.storage.stream import measure
@@ -148,7 +148,7 @@ def _fill(out: Array, tensor: Tensor, to: object, order: Layout, mode: Mode) -> 
     )
     if dtype_of(piece) != (out.dtype.newbyteorder("=") if tensor.format else out.dtype):
         raise UsageError(f"out is {out.dtype}, but the values are {dtype_of(piece)}")
-    fitted = piece.tensor if isinstance(piece, Converted) else piece
+    fitted = as_tensor(piece)
     if isinstance(piece, Converted) and mode.overflow == "raise":
         [fit] = measure([(fitted, piece.target)])
         if overflows(fit, piece.target, Policy(rounding=mode.rounding)):

@@ -15,8 +15,7 @@ WEIGHT_BYTE, INPUT_BYTE, OUTPUT_BYTE = 3, 30, 50
 
 class Costs:
     def __init__(self, graph: Graph) -> None:
-        weights = sum(value.tensor.nbytes for value in graph.stored if value.tensor)
-        self.overhead = CALL + NODE * len(graph.nodes) + WEIGHT_BYTE * weights
+        self.overhead = CALL + NODE * len(graph.nodes) + WEIGHT_BYTE * graph.stored_bytes
         made = downstream(graph.inputs, lambda node: True)
         # Token ids are no data, but what they look up grows with them.
         looked_up = (v for node in graph.nodes if node.role is Role.LOOKUP for v in node.outputs)

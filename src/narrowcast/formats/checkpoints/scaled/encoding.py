@@ -7,14 +7,13 @@ import numpy as np
 
 from narrowcast.formats.checkpoints.scaled import experts
 from narrowcast.numeric.encodings import Encoding
-from narrowcast.numeric.formats import BY_NAME, E8M0, FLOAT32, FLOAT64
+from narrowcast.numeric.formats import BYTE, E8M0, FLOAT32, FLOAT64
 from narrowcast.numeric.scaling import quantize
 from narrowcast.storage.pieces import Piece, Reserved
 from narrowcast.storage.tensor import Tensor
 from narrowcast.storage.tiles import CHUNK, read_tile
 from narrowcast.storage.workers import Workspace, run
 
-BYTE = BY_NAME["uint8"]
 TRANSPOSED_ROWS = 512  # taken at once from a transposed weight, to read it in long runs
 
 

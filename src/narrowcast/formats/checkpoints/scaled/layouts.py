@@ -14,11 +14,9 @@ from narrowcast.formats.checkpoints.scaled.config import unknown_layout
 from narrowcast.formats.checkpoints.scaled.decoding import Decoded
 from narrowcast.formats.checkpoints.scaled.experts import restacked
 from narrowcast.numeric.encodings import E4M3
-from narrowcast.numeric.formats import BY_NAME, E2M1, E8M0, FLOAT32, Format
+from narrowcast.numeric.formats import BY_NAME, BYTE, E2M1, E8M0, FLOAT32, Format
 from narrowcast.numeric.scaling import decode_scales
 from narrowcast.storage.tensor import Tensor
-
-BYTE = BY_NAME["uint8"]
 
 
 class Layout(Struct, frozen=True):

@@ -20,7 +20,7 @@ from onnx import (
 from narrowcast.errors import InputError
 from narrowcast.numeric.formats import BY_NAME, Format
 from narrowcast.numeric.modes import Mode
-from narrowcast.storage.pieces import Converted, Piece, Reserved, size_of
+from narrowcast.storage.pieces import Converted, Piece, Reserved, as_tensor, size_of
 from narrowcast.storage.tensor import Tensor
 
 Body = GraphProto | FunctionProto
@@ -110,8 +110,7 @@ class Model(Struct):
 def as_buffer(piece: Piece) -> memoryview:
     if isinstance(piece, Converted | Tensor):
         return piece.read().reshape(-1).view("u1").data
-    assert not isinstance(piece, Reserved)
-    return Tensor("", BY_NAME["uint8"], (size_of(piece),), piece).raw().data
+    return as_tensor(piece).raw().data
 
 
 def inline(tensor: TensorProto, data: Piece) -> None:

@@ -43,7 +43,7 @@ def tidy(model: Model) -> None:
 
 def reads(node: NodeProto) -> list[str]:
     """The names that a node or its subgraphs read."""
-    names = list(node.input)
+    names = node.input[:]
     for graph in subgraphs(node) if node.attribute else ():
         inside = list(nested(graph))
         own = {name for body in inside for name in (*input_names(body), *stored_names(body))}

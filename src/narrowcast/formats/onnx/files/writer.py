@@ -13,8 +13,8 @@ from narrowcast.formats.onnx.files.model import MARKER, Model
 from narrowcast.options import Options
 from narrowcast.storage import stream
 from narrowcast.storage.output import staged
-from narrowcast.storage.pieces import Converted, Piece, size_of
-from narrowcast.storage.tensor import Extent, Tensor
+from narrowcast.storage.pieces import Piece, as_tensor, size_of
+from narrowcast.storage.tensor import Extent
 
 LARGEST_FILE = (1 << 31) - (1 << 20)  # protobuf stops at 2 GiB
 ALIGNMENT = 4096  # of external tensors, so that runtimes can map them
@@ -69,8 +69,7 @@ def _inline_pieces(model: Model) -> list[Piece]:
 
 def _location(model: Model, options: Options, payload: Piece) -> str | None:
     """A tensor goes where its values came from. One that was computed goes to the first file."""
-    tensor = payload.tensor if isinstance(payload, Converted) else payload
-    data = tensor.data if isinstance(tensor, Tensor) else tensor
+    data = as_tensor(payload).data
     if isinstance(data, Extent) and data.path in model.files:
         return options.data_files.get(data.path)
     return next(iter(options.data_files.values()))

@@ -1,5 +1,6 @@
 """The parent's side of `worker.py`."""
 
+import os
 import pickle
 import sys
 from collections.abc import Sequence
@@ -16,6 +17,9 @@ from narrowcast.formats.onnx.runner import worker
 from narrowcast.formats.onnx.runner.session import failure
 from narrowcast.options import Options
 from narrowcast.verify.workloads.episodes import CannotRun, Endless
+
+# glibc would give each segment's memory back, only to fault it in again for the next one.
+REUSE_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
 
 
 def can_start_python() -> bool:
@@ -39,8 +43,11 @@ class Process:
         if not can_start_python():
             self._local = self._local or worker.Worker()
         elif not self._child:
-            command = [sys.executable, "-P", worker.__file__]
-            self._child = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
+            command, environment = (
+                [sys.executable, "-P", worker.__file__],
+                REUSE_MEMORY | os.environ,
+            )
+            self._child = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=environment)
             assert self._child.stdin
             pickle.dump(sys.path, self._child.stdin)
             self._child.stdin.flush()

@@ -3,8 +3,9 @@
 Memory then holds one piece's weights, and a search reruns only what follows the piece it changed.
 """
 
+from bisect import bisect
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 from msgspec import Struct
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
@@ -63,9 +64,7 @@ def cuts(description: Description) -> list[int]:
 
 class Segment(Struct):
     model: Model
-    takes: list[
-        str
-    ]  # from earlier segments; not yet declared as inputs, as their types are unknown
+    takes: list[str]  # from earlier segments; not yet declared, as their types are unknown
 
 
 def split(model: Model, starts: Sequence[int]) -> list[Segment]:
@@ -73,18 +72,22 @@ def split(model: Model, starts: Sequence[int]) -> list[Segment]:
     if not starts:
         return [Segment(model, [])]
     graph = model.proto.graph
-    nodes = list(graph.node)
-    constants = {node.output[0]: node for node in nodes if _is_constant(node)}
+    constants: dict[str, NodeProto] = {}
+    spans: list[list[NodeProto]] = [[] for _ in range(len(starts) + 1)]
+    for position, node in enumerate(graph.node):
+        if node.op_type == "Constant" and len(node.output) == 1 and not node.input:
+            constants[node.output[0]] = node
+        else:
+            spans[bisect(starts, position)].append(node)
+    results = [dict.fromkeys(name for n in own for name in n.output[:] if name) for own in spans]
     stored: dict[str, TensorProto] = {tensor.name: tensor for tensor in graph.initializer}
     sparse = {tensor.values.name: tensor for tensor in graph.sparse_initializer}
     weights = set(stored_names(graph))
     inputs = {value.name: value for value in graph.input if value.name not in weights}
     outputs = {value.name: value for value in graph.output}
-    made = {name for node in nodes if not _is_constant(node) for name in node.output if name}
+    made = set().union(*results)
     wanted, segments = set(outputs), list[Segment]()
-    for start, end in reversed(list(pairwise([0, *starts, len(nodes)]))):
-        own = [node for node in nodes[start:end] if not _is_constant(node)]
-        defined = dict.fromkeys(name for node in own for name in node.output if name)
+    for own, defined in zip(spans[::-1], results[::-1], strict=True):
         # An output that is an input or a constant leaves from the last segment.
         passed = [] if segments else [name for name in outputs if name not in made]
         gives = [*(name for name in defined if name in wanted), *passed]
@@ -104,10 +107,6 @@ def split(model: Model, starts: Sequence[int]) -> list[Segment]:
         wanted.update(takes)
         segments.append(Segment(Model(_wrapped(model.proto, part), model.payloads), takes))
     return segments[::-1]
-
-
-def _is_constant(node: NodeProto) -> bool:
-    return node.op_type == "Constant" and len(node.output) == 1 and not node.input
 
 
 def _wrapped(whole: ModelProto, graph: GraphProto) -> ModelProto:

@@ -92,6 +92,8 @@ class Session:
         # In the order as listed, a value is measured and freed soon after it is made.
         settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         settings.add_session_config_entry("session.use_env_allocators", "1")
+        # Idle threads otherwise spin on cores that the plain run could use.
+        settings.add_session_config_entry("session.intra_op.spin_duration_us", "30")
         settings.add_session_config_entry("session.force_spinning_stop", "1")
         ort.set_default_logger_severity(SILENT)
         _share_one_arena()

@@ -9,10 +9,15 @@ from onnx import TensorProto, helper
 from narrowcast.formats.onnx.files.model import FORMATS, INLINE_BYTES, Model, as_buffer, inline
 from narrowcast.ir.graph import Value
 from narrowcast.numeric.arrays import cast
-from narrowcast.numeric.formats import BY_NAME, Format
+from narrowcast.numeric.buffers import convert_buffer
+from narrowcast.numeric.formats import Format
 from narrowcast.numeric.modes import Mode
-from narrowcast.storage.pieces import Converted, Piece, fill, size_of
-from narrowcast.storage.tensor import Array, Extent, Tensor
+from narrowcast.storage.parts import Part, cut, share
+from narrowcast.storage.pieces import Converted, Piece, as_tensor, size_of
+from narrowcast.storage.progress import silent
+from narrowcast.storage.tensor import Array, Extent
+from narrowcast.storage.tiles import read_run
+from narrowcast.storage.workers import Workspace
 
 KEPT_BYTES = 448 << 20  # the rest is read again for each run
 
@@ -79,30 +84,33 @@ class Weights:
         """The arrays are valid until the next call."""
         self._spare += self._lent
         self._lent = []
-        return {name: self._array(*entry).reshape(entry[0].dims) for name, entry in fed.items()}
+        empty: list[tuple[TensorProto, Piece, Array]] = []
+        arrays = {}
+        for name, (proto, piece) in fed.items():
+            dtype = helper.tensor_dtype_to_np_dtype(proto.data_type)
+            if isinstance(piece, bytes | memoryview):
+                array = np.frombuffer(piece, np.uint8)
+            elif id(piece) in self._kept:
+                array = self._kept[id(piece)][1]
+            else:
+                array = self._room(piece, math.prod(proto.dims) * dtype.itemsize)
+                empty.append((proto, piece, array))
+            arrays[name] = array.view(dtype).reshape(proto.dims)
+        try:
+            _fill(empty)
+        except BaseException:
+            self.keep_only(())
+            raise
+        return arrays
 
-    def _array(self, proto: TensorProto, piece: Piece) -> Array:
-        dtype = helper.tensor_dtype_to_np_dtype(proto.data_type)
-        if isinstance(piece, bytes | memoryview):
-            return np.frombuffer(piece, dtype)
-        if id(piece) in self._kept:
-            return self._kept[id(piece)][1].view(dtype)
-        array = self._buffer(math.prod(proto.dims) * dtype.itemsize)
-        if isinstance(piece, Converted):
-            narrow = self._buffer(piece.nbytes)
-            values = fill(narrow.view(piece.target.dtype).reshape(piece.tensor.shape), piece)
-            cast(values.reshape(-1), dtype, out=array.view(dtype))
-            self._spare.append(narrow)
-        elif isinstance(piece, Extent):
-            fill(array, Tensor("", BY_NAME["uint8"], array.shape, piece))
-        else:
-            array[:] = values_of(proto, piece)
-        if self._bytes + array.nbytes <= KEPT_BYTES:
+    def _room(self, piece: Piece, size: int) -> Array:
+        array = self._buffer(size)
+        if self._bytes + size <= KEPT_BYTES:
             self._kept[id(piece)] = piece, array
-            self._bytes += array.nbytes
+            self._bytes += size
         else:
             self._lent.append(array)
-        return array.view(dtype)
+        return array
 
     def _buffer(self, size: int) -> Array:
         for index, array in enumerate(self._spare):
@@ -112,3 +120,22 @@ class Weights:
         while self._spare and excess > 0:
             excess -= self._spare.pop().nbytes
         return np.empty(size, np.uint8)
+
+
+def _fill(jobs: list[tuple[TensorProto, Piece, Array]]) -> None:
+    """Put `values_of` each piece into its bytes, a chunk at a time and on all cores."""
+    tensors = [as_tensor(piece) for _, piece, _ in jobs]
+
+    def work(space: Workspace, part: Part) -> None:
+        (proto, piece, array), tensor = jobs[part.item], tensors[part.item]
+        width = array.size // tensor.count
+        out = array[part.start * width : (part.start + part.size) * width].data
+        if isinstance(piece, Converted):
+            narrow = space.buffer("out", part.size * piece.target.itemsize)
+            piece.convert(read_run(space, tensor, part.start, part.size), narrow, part.start)
+            convert_buffer(narrow, piece.target, out, FORMATS[proto.data_type], Mode())
+        else:
+            assert isinstance(piece, Extent)
+            space.read_into(out, piece, part.start)
+
+    share(cut(tensors), work, silent, "", tensors)
