@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import onnxruntime as ort
 import pytest
@@ -29,7 +30,7 @@ def test_lookup(device, op, version, binding, expected):
 
 
 def test_cpu_table_holds_what_the_provider_registers():
-    header = (kernel_table.files("narrowcast.devices") / "kernels/cpu.tsv").read_text()
+    header = (Path(kernel_table.__file__).parent / "kernels/cpu.tsv").read_text()
     if f"onnxruntime {ort.__version__}." not in header.splitlines()[0]:
         pytest.skip("the table is of another release of onnxruntime")
     checked = 0
