@@ -20,8 +20,8 @@ from narrowcast.numeric.operands import DATA_OFFSET
 # the destination are the `id` of two arrays: reading their data pointers is quicker here.
 HEAD = ("kernel", "source", "destination", "key", "count")
 AXIS = ("length", "source_stride", "destination_stride")
-# The queue's words. The caller writes the first three; a worker reads them after claiming a block.
-FIELDS = ("job", "block", "blocks", "unclaimed", "unfinished", "overflowed")
+# The queue's words. The caller writes the first two; a worker reads them after claiming a block.
+FIELDS = ("job", "block", "front", "back", "unclaimed", "unfinished", "overflowed")
 
 IDLE_SPINS = 500  # how long a worker polls for the next job: a fraction of a millisecond
 BUSY_SPINS = 1 << 20  # how long the caller waits for a worker before it yields its core
@@ -141,29 +141,31 @@ class _Scheduling(_Routine):
         emit = self.emit
         share = emit.udiv(self.record(job, HEAD)["count"], blocks)
         block = emit.add(emit.or_(share, WORD(63)), WORD(1))  # whole vectors and cache lines
-        state = {"job": job, "block": block, "blocks": blocks, "overflowed": WORD(0)}
+        state = {"job": job, "block": block, "front": WORD(0), "back": emit.sub(blocks, WORD(1))}
+        state["overflowed"] = WORD(0)
         for field, value in (*state.items(), ("unfinished", blocks), ("unclaimed", blocks)):
             emit.store_atomic(value, self.queue[field], "release", 8)
         with self.repeat(lambda: self.exceeds(self.read("unfinished"), 0)):
-            self.work_if_any()
+            self.work_if_any("front", 1)
             with emit.if_then(self.exceeds(self.next_spin(), BUSY_SPINS)):
                 self.yield_core()
         return self.read("overflowed")
 
     def poll(self) -> ir.Value:
         with self.repeat(lambda: self.emit.not_(self.exceeds(self.next_spin(), IDLE_SPINS))):
-            self.work_if_any()
+            self.work_if_any("back", -1)
             with self.emit.if_then(self.emit.not_(self.exceeds(self.read("unclaimed"), 0))):
                 self.yield_core()
         return WORD(0)
 
-    def work_if_any(self) -> None:
+    def work_if_any(self, end: str, step: int) -> None:
+        """The caller and the workers start at opposite ends, so values stay in one core's cache."""
         emit = self.emit
         with emit.if_then(self.exceeds(self.read("unclaimed"), 0)):
             ticket = self.add("unclaimed", WORD(-1))
             with emit.if_then(self.exceeds(ticket, 0)):
                 block = self.read("block")
-                first = emit.mul(emit.sub(self.read("blocks"), ticket), block)
+                first = emit.mul(self.add(end, WORD(step)), block)
                 walk = emit.module.get_global("walk")
                 self.add("overflowed", emit.call(walk, [self.read("job"), first, block]))
                 self.add("unfinished", WORD(-1))
