@@ -117,6 +117,15 @@ class Checks(Struct, frozen=True, kw_only=True):
         """Whether the user said how to verify, so that not verifying would ignore them."""
         return bool(self.inputs or self.measure or self.tolerances) or self.tolerance is not None
 
+    def tolerances_of(self, names: Iterable[str]) -> dict[str, float]:
+        """The tolerances that the user gave some of these outputs."""
+        names = list(names)
+        return {
+            name: tolerance
+            for glob, tolerance in self.tolerances.items()
+            for name in matching([glob], names, "--tolerance")
+        }
+
     def tolerance_for(self, formats: Iterable[Format | None]) -> float:
         """The user's tolerance, or else the one that suits the coarsest of the formats."""
         if self.tolerance is not None:

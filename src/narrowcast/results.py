@@ -1,12 +1,17 @@
 """What a job found and did, as plain data. `narrowcast.report` renders it."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from narrowcast.reasons import Reason
+
+CENTERED_ALLOWANCE = 3  # the centered error may be this many times the tolerance
+
+Name = TypeVar("Name")
 
 
 class Decision(Struct):
@@ -52,6 +57,15 @@ class Difference(Struct, frozen=True):
     measure: str = "relative L2 error"  # in words
     tolerance: float | None = None  # if the user gave this output one of its own
 
+    @property
+    def severity(self) -> float:
+        """The one figure to hold against the tolerance."""
+        return max(self.error, (self.centered_error or 0) / CENTERED_ALLOWANCE)
+
+    def allowed(self, tolerance: float) -> float:
+        """Its own tolerance, or else the general one."""
+        return tolerance if self.tolerance is None else self.tolerance
+
 
 class TracePoint(Struct, frozen=True):
     """One node's output, in the order of execution."""
@@ -92,6 +106,12 @@ class Verification(Struct, frozen=True):
     narrow_sum_error: float | None = None  # to expect where sums are kept in 16 bits, as on WebGPU
     trade_off: TradeOff | None = None  # given if the tolerance costs much
     provider: ProviderRun | None = None
+
+
+def worst_of(verdicts: Mapping[Name, Verification]) -> Name:
+    """Which of several models gives the verdict on the whole."""
+    order = ("failed", "skipped", "passed")
+    return min(verdicts, key=lambda name: order.index(verdicts[name].status))
 
 
 class Report(Struct):

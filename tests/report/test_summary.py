@@ -22,7 +22,7 @@ def wide(kind, name, why, **more):
 def transformer(layers=30):
     decisions = [Decision("tensor", "embedding", "float32", "float16", elements=1 << 26)]
     decisions += [Decision("node", "head", "float32", "float16", heavy=True, traffic=layers * 700)]
-    outputs = [Difference("logits", 2e-6, 0.5, 0.9996, measure="next-token divergence")]
+    outputs = [Difference("logits", 2e-6, 0.005, 0.9996, measure="next-token divergence")]
     for n in range(layers):
         layer = f"/model/layers.{n}"
         decisions += [
@@ -49,6 +49,14 @@ def test_a_large_model_fits_one_screen_with_the_costliest_reason_first():
     assert lines[start + 1].endswith("(30% of traffic): model/layers.*/norm")
     assert lines[start + 2].endswith("(7.5 MiB): layers.*.fc2.weight")
     assert lines[start + 3].endswith(": model/layers.*/attn")
+
+
+def test_a_miss_by_the_centered_error_shows_the_figure_that_missed():
+    check = Verification("failed", "", "given", 1, 0.01, [Difference("y", 0.002, 0.06)])
+    report = replace(transformer(), verification=check, destination=None, refusal="it misses")
+    lines = summary.conversion(report).splitlines()
+    assert lines[0] == "Failed verification: nothing was written"
+    assert "  y: error 0.02 (error in the differences within each row)" in lines
 
 
 def test_half_the_size_with_little_computed_in_16_bits_is_said_unless_it_was_asked_for():

@@ -5,7 +5,9 @@ import pytest
 from support.onnx_models import converted, dense, error, kept, normal, run, run_in_numpy
 
 import narrowcast
-from narrowcast.verify.workloads import stress
+from narrowcast.numeric.formats import BFLOAT16
+from narrowcast.verify.workloads import recording, stress
+from narrowcast.verify.workloads.episodes import Result, Step
 
 TOKENS = {"inputs": "float[1,seq,32] x", "outputs": "float[1,32,32] y"}
 GRAM = """h = MatMul(x, W) r = Abs(h) t = Transpose <perm = [0, 2, 1]> (r) sums = MatMul(t, r)
@@ -74,3 +76,16 @@ def test_a_result_stays_finite_where_sums_are_narrow():
 def test_samples_without_rows_verify_nothing():
     with pytest.raises(narrowcast.InputError, match="no rows"):
         narrowcast.convert(dense("y = MatMul(x, W)"), inputs=normal(0, 32))
+
+
+def test_nan_is_seen_in_bfloat16_outputs():
+    def step(value):
+        return Step({}, Result({"y": np.array([1, value], BFLOAT16.dtype), "labels": ["a"]}))
+
+    assert step(np.nan).has_nan and not step(2).has_nan
+
+
+def test_a_comparison_on_given_inputs_runs_no_others(monkeypatch):
+    monkeypatch.delattr(recording.Recorder, "synthetic")
+    model = dense("y = MatMul(x, W)")
+    assert narrowcast.compare(model, model, inputs=normal(4, 32)).passed

@@ -16,7 +16,7 @@ from narrowcast.errors import InputError, NoGainError, ResultError, UsageError
 from narrowcast.formats import onnx
 from narrowcast.formats.onnx.folder import VARIANT, Part, data_files, part_at, why_copied
 from narrowcast.options import Checks, Options, Overrides
-from narrowcast.results import Comparison, Difference, Report, Verification
+from narrowcast.results import Comparison, Difference, Report, Verification, worst_of
 from narrowcast.storage.folders import is_weights, list_files, onnx_names
 from narrowcast.storage.output import staged
 from narrowcast.storage.permissions import copy_file
@@ -307,8 +307,7 @@ def _overall(reports: list[Report]) -> Verification:
     checks = {r.part: r.verification or Verification("skipped", "it was not run") for r in reports}
     if not checks:
         return Verification("skipped", "no model changed")
-    order = ("failed", "skipped", "passed")
-    name = min(checks, key=lambda name: order.index(checks[name].status))
+    name = worst_of(checks)
     worst, every = checks[name], checks.values()
     reasons = {check.reason for check in every}
     return Verification(

@@ -114,10 +114,8 @@ def _facts(
     if exponents:
         facts.smallest = fit.smallest
     if target := options.policy.target_of(format):
-        facts.target, facts.problem = (
-            target.name,
-            str(why_unrepresentable(fit, format, target, options.policy) or ""),
-        )
+        facts.target = target.name
+        facts.problem = str(why_unrepresentable(fit, format, target, options.policy) or "")
         facts.overflowed, facts.vanished = fit.overflowed, fit.vanished
         facts.error = fit.relative_error
     return facts

@@ -70,9 +70,8 @@ class Dealer:
             except Unsuited as refusal:
                 if not offered:
                     raise
-                refused = [i for i, sample in offered.items() if sample is refusal.sample] or [
-                    *offered
-                ]
+                named = [i for i, sample in offered.items() if sample is refusal.sample]
+                refused = named or [*offered]
                 self._refusals |= dict.fromkeys(refused, refusal)
             finally:
                 self._taken.update(() if refused else offered)

@@ -14,7 +14,7 @@ from narrowcast.formats.checkpoints.roles import Role
 from narrowcast.numeric.buffers import convert_buffer
 from narrowcast.numeric.formats import FLOAT16, FLOAT64
 from narrowcast.numeric.modes import Mode
-from narrowcast.options import Checks, Options, matching
+from narrowcast.options import Checks, Options
 from narrowcast.planning.representability import ALLOWED_ROUNDOFFS
 from narrowcast.reasons import Kind
 from narrowcast.results import Comparison, Difference
@@ -85,21 +85,14 @@ def compare_tensors(
     special = _fitting_measures([*pairs.values()]) if checkpoints else {}
     gaps = dict(zip(pairs, _measure([*pairs.values()], special, options), strict=True))
     checks, differences = options.checks, []
-    own = {
-        name: limit
-        for glob, limit in checks.tolerances.items()
-        for name in matching([glob], (name for name, _ in problems), "--tolerance")
-    }
+    own = checks.tolerances_of(name for name, _ in problems)
     for key, problem in problems.items():
         name, chosen = key[0], special.get(key[0], L2)
         found = _difference(name, [Gap(0, 0, problem)] if problem else gaps[key], chosen)
         limit = own.get(name, None if problem else _default_limit(pairs[key], chosen, checks))
         differences.append(found if limit is None else replace(found, tolerance=limit))
     tolerance = checks.tolerance_for(tensor.format for tensor in first + second)
-    passed = all(
-        not d.problem and d.error <= (tolerance if d.tolerance is None else d.tolerance)
-        for d in differences
-    )
+    passed = all(not d.problem and d.error <= d.allowed(tolerance) for d in differences)
     return Comparison(None, None, tolerance, differences, passed, "tensor by tensor")
 
 

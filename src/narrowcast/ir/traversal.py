@@ -29,6 +29,10 @@ def is_float(value: Value) -> bool:
     return value.format is not None and value.format.is_float
 
 
+def made_by(value: Value, role: Role) -> bool:
+    return value.node is not None and value.node.role is role
+
+
 def upstream(seeds: Iterable[Value], through: Callable[[Node], bool]) -> dict[Value, None]:
     """The seeds and the data that they are made from, as an ordered set."""
     found = dict.fromkeys(seeds)

@@ -91,6 +91,7 @@ BFLOAT16 = Format("bfloat16", "float", 16, 7, 127, aliases=("bf16",))
 INT64 = Format("int64", "int", 64, aliases=("int64", "i64", "long"))
 INT32 = Format("int32", "int", 32, aliases=("int32", "i32"))
 BYTE = Format("uint8", "uint", 8)
+HALVES = frozenset({FLOAT16, BFLOAT16})
 
 FORMATS = (
     FLOAT64,

@@ -54,11 +54,8 @@ def quantize(
 ) -> Quantized:
     """Put a matrix's codes into `out`. Only encodings without candidates allow ragged blocks."""
     assert encoding.block
-    values, codes, count = (
-        np.frombuffer(data, np.uint8),
-        np.frombuffer(out, np.uint8),
-        math.prod(shape),
-    )
+    values, codes = np.frombuffer(data, np.uint8), np.frombuffer(out, np.uint8)
+    count = math.prod(shape)
     assert values.size == count * source.itemsize and codes.size * 8 == count * encoding.format.bits
     height, width = encoding.block[0], encoding.block[1] or shape[1]
     group, format = math.gcd(width, shape[1], MAX_GROUP), encoding.scale or source

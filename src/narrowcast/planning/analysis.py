@@ -8,7 +8,16 @@ from typing import NamedTuple
 
 from narrowcast.ir.feedback import feedback
 from narrowcast.ir.graph import Graph, Node, Role, TypeVariable, Use, Value
-from narrowcast.ir.traversal import CARRIERS, MIXERS, downstream, is_float, upstream, with_weights
+from narrowcast.ir.traversal import (
+    CARRIERS,
+    LINEAR,
+    MIXERS,
+    SCALING,
+    downstream,
+    is_float,
+    upstream,
+    with_weights,
+)
 from narrowcast.numeric.formats import Format
 from narrowcast.numeric.stats import RoundingStats
 from narrowcast.options import Policy
@@ -94,7 +103,7 @@ class Analysis:
         self.constant: dict[Value, Value] = {value: value for value in graph.stored}
         self.origin: dict[Value, Origin] = dict.fromkeys(graph.stored, Origin.CONSTANT)
         self.origin |= {value: _typed(value, Origin.INPUT) for value in graph.inputs}
-        scaling = CARRIERS | {Role.MULTIPLY, Role.DIVIDE}
+        scaling = CARRIERS | SCALING
         self.angles = upstream(self.data_of(Role.PERIODIC), lambda node: node.role in scaling)
         for node in graph.nodes:
             data = node.data
@@ -127,6 +136,18 @@ class Analysis:
             if v.name.lower().startswith(("past", "present")) and len(v.shape or "....") > 2
         )
         return {*self.feedback, *self.feedback.values(), *cached}
+
+    @cached_property
+    def raw(self) -> dict[Value, None]:
+        """The float inputs, and what linear arithmetic with constants makes of them."""
+        inputs = self.graph.inputs if self.policy.io != "convert" else []
+        raw = dict.fromkeys(v for v in inputs if is_float(v) and v not in self.state)
+        for node in self.graph.nodes if raw else ():
+            if node.role in LINEAR or node.role is Role.MEAN:
+                varying = [value for value in node.data if value not in self.constant]
+                if varying and all(value in raw for value in varying):
+                    raw |= dict.fromkeys(filter(is_float, node.outputs))
+        return raw
 
     def stats_of(self, value: Value) -> RoundingStats | None:
         return self.stats.get(self.constant.get(value, value))

@@ -5,9 +5,9 @@ from collections import Counter
 from narrowcast.ir.graph import TypeVariable, Value
 from narrowcast.planning.plan import Plan, is_heavy
 from narrowcast.planning.planner import SMALL_INLINE
+from narrowcast.planning.representability import ALMOST_NOTHING
 from narrowcast.reasons import Kind, Reason, Why
 
-ALMOST_NOTHING = 0.05
 # With fewer weights there is no size to lose, and only a verdict of "verified" could mislead.
 FEWEST_WEIGHTS = 1 << 16
 ASKED_FOR = (Why.KEEP, Why.KEEP_OP)

@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from narrowcast.devices import CPU
 from narrowcast.numeric.formats import BY_NAME
@@ -143,6 +144,16 @@ def costs(decisions: list[Decision]) -> list[Cost]:
     return sorted(found, key=lambda cost: (-cost.size - cost.traffic, -cost.count))
 
 
+def as_judged(differences: list[Difference], tolerance: float | None) -> list[Difference]:
+    """An output that misses by its centered error alone shows that figure, which explains it."""
+    return [
+        replace(d, error=d.severity, measure="error in the differences within each row")
+        if d.error <= d.allowed(tolerance or 0) < d.severity
+        else d
+        for d in differences
+    ]
+
+
 def alike(differences: list[Difference]) -> list[tuple[str, Difference]]:
     """The worst of each run of numbered outputs, with a name for the run. The worst comes first."""
     groups: dict[str, list[Difference]] = defaultdict(list)
@@ -259,8 +270,7 @@ def _provider_remarks(run: ProviderRun | None) -> Iterator[str]:
 
 
 def _misses(check: Verification) -> bool:
-    limits = (check.tolerance if d.tolerance is None else d.tolerance for d in check.outputs)
-    return any(d.error > (limit or 0) for d, limit in zip(check.outputs, limits, strict=True))
+    return any(d.severity > d.allowed(check.tolerance or 0) for d in check.outputs)
 
 
 def _error(item: Decision | Difference) -> float:

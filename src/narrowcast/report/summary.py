@@ -25,7 +25,8 @@ def conversion(report: Report) -> str:
         head.append(_change("Activation traffic", report.traffic_before, report.traffic_after))
     head += [*_shares(report), *_parts(report.parts)]
     if check and check.outputs:
-        head += [f"{findings.evidence(check)}:", *_differences(check.outputs, OUTPUTS_SHOWN)]
+        head.append(f"{findings.evidence(check)}:")
+        head += _differences(check.outputs, check.tolerance, OUTPUTS_SHOWN)
     tail = _wrapped(findings.remarks(report))
     room = HEIGHT - len(head) - len(tail) - 2
     return "\n".join(map(printable, [*head, *_costs(report, room), *tail]))
@@ -37,7 +38,7 @@ def comparison(result: Comparison) -> str:
         f"{'Within' if result.passed else 'Not within'} the tolerance of {result.tolerance:g}"
         + (method and f", {method}"),
         f"{result.second} against {result.first}",
-        *_differences(result.differences, DIFFERENCES_SHOWN),
+        *_differences(result.differences, result.tolerance, DIFFERENCES_SHOWN),
         *_wrapped(findings.comparison_remarks(result)),
     ]
     return "\n".join(map(printable, lines))
@@ -81,8 +82,10 @@ def _costs(report: Report, room: int) -> Iterator[str]:
         yield f"  and {counted(len(rest), 'lesser reason')}; --report lists everything"
 
 
-def _differences(differences: list[Difference], limit: int) -> Iterator[str]:
-    groups = findings.alike(differences)
+def _differences(
+    differences: list[Difference], tolerance: float | None, limit: int
+) -> Iterator[str]:
+    groups = findings.alike(findings.as_judged(differences, tolerance))
     for name, worst in groups[:limit]:
         yield from _wrapped(
             [f"  {shortened(name, LONGEST_NAME)}: {findings.figure(worst)}"], "    "

@@ -61,6 +61,12 @@ def pixels_of(picture: Picture, framing: Framing) -> npt.NDArray[Any]:
         ) from error
 
 
+def in_rgb(path: Path) -> Image.Image:
+    """The upright picture at its own size, over white."""
+    whole = Framing((None, None), "RGB", "stretch", Image.Resampling.BILINEAR, (MAX_LEVEL,) * 3)
+    return Image.fromarray(pixels_of(path, whole).round().astype(np.uint8))
+
+
 def name_of(picture: Picture) -> str:
     return str(picture) if isinstance(picture, Path) else "a picture in memory"
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from narrowcast.storage.workers import Workspace
 
 Array = npt.NDArray[Any]
+MAX_RANK = 64  # NumPy's limit
 
 NUMPY_TYPES = ("bool", "complex64", "complex128")  # without a format, but readable
 

@@ -83,10 +83,8 @@ def _trace(
         )
     except CannotRun:
         want = got = {}
-    ranges, theirs = (
-        evidence.ranges(first.graph),
-        {value.key: value for value in second.graph.values()},
-    )
+    ranges = evidence.ranges(first.graph)
+    theirs = {value.key: value for value in second.graph.values()}
     return [
         TracePoint(
             node.name,

@@ -13,7 +13,7 @@ from narrowcast.planning.analysis import Range
 from narrowcast.storage.progress import Progress
 from narrowcast.verify.runner import Runner, Way
 from narrowcast.verify.trials import Trial
-from narrowcast.verify.workloads.episodes import CannotRun, Episode
+from narrowcast.verify.workloads.episodes import CannotRun, Episode, holds_floats
 from narrowcast.verify.workloads.recording import record
 from narrowcast.verify.workloads.stress import CHEAP_WORK, Growth, stress
 
@@ -86,24 +86,17 @@ def gather(
     runner: Runner, samples: Sequence[Sample], progress: Progress, *, beyond: bool = True
 ) -> Evidence:
     """Raises `CannotRun` if runs show nothing. `beyond` adds inputs to the user's own."""
-    episodes = record(runner, samples, progress)
+    episodes = record(runner, samples, progress, beyond=beyond)
     evidence = Evidence(episodes)
     results = (step.result for episode in evidence.binding for step in episode.steps)
-    if all(_is_void(output) for result in results for output in result.outputs.values()):
+    outputs = (output for result in results for output in result.outputs.values())
+    if all(holds_floats(output) and np.isnan(output).all() for output in outputs):
         inputs = "given" if samples else "synthetic"
         raise CannotRun(f"it gives nothing but NaN or empty outputs on the {inputs} inputs")
     if not beyond:
         return Evidence(evidence.binding)
     more = stress(runner, episodes)
     return Evidence([*episodes, *more.episodes], more.growth)
-
-
-def _is_void(output: object) -> bool:
-    return (
-        isinstance(output, np.ndarray)
-        and output.dtype.kind == "f"
-        and np.isnan(output).all().item()
-    )
 
 
 def _within(work: float, episodes: list[Episode]) -> list[Episode]:

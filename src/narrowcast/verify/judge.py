@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from narrowcast.errors import InputError
-from narrowcast.options import Checks, matching
+from narrowcast.options import Checks
 from narrowcast.results import Difference
 from narrowcast.verify import measures, outputs
 from narrowcast.verify.runner import Runner, result_key, score_key
@@ -17,7 +16,6 @@ from narrowcast.verify.workloads.episodes import Episode, Result
 LONG_EPISODE = 32  # steps; the last quarter of these is judged alone too, to show drift
 EMPTY = 0.1  # of an output's usual level; below it, an answer to a synthetic input says nothing
 NEAR_TIE = 0.5  # times the tolerance, in standard deviations of the scores
-OWN_MEASURE = "your measure"
 
 Pair = tuple[Mapping[str, Any], Mapping[str, Any]]  # values of the judged model and of the original
 
@@ -43,16 +41,11 @@ class Judge:
         with np.errstate(all="ignore"):
             self.kinds = outputs.kinds(runner.graph, seen, self.state, wide=wide)
             self.levels = {name: max(_level(x[name]) for x in seen) for name in self.kinds}
-        self.tolerances = {
-            name: allowed
-            for glob, allowed in checks.tolerances.items()
-            for name in matching([glob], self.kinds, "--tolerance")
-        }
+        self.tolerances = checks.tolerances_of(self.kinds)
 
     def share(self, difference: Difference) -> float:
         """The error as a share of its tolerance."""
-        allowed = self.tolerance if difference.tolerance is None else difference.tolerance
-        return measures.severity(difference) / max(allowed, 1e-300)
+        return difference.severity / max(difference.allowed(self.tolerance), 1e-300)
 
     def __call__(self, episode: Episode, results: Sequence[Result]) -> list[Difference]:
         pairs = [(got, step.result) for got, step in zip(results, episode.steps, strict=True)]
@@ -62,17 +55,9 @@ class Judge:
         if self.measure:
             # The user's measure may rest on their own samples, as one with labels does.
             applies = episode.origin == ("given" if self.given else "synthetic")
-            found = [d for d in found if "NaN" in d.problem]
-            found += [self._own(*pair) for pair in pairs if applies]
+            found = [d for d in found if d.problem in (measures.NEW_NAN, measures.LOST_NAN)]
+            found += [measures.own(self.measure, a.outputs, b.outputs) for a, b in pairs if applies]
         return measures.worst_by_name(found)
-
-    def _own(self, got: Result, expected: Result) -> Difference:
-        assert self.measure
-        figure = self.measure(expected.outputs, got.outputs)
-        if not np.isreal(figure) or np.ndim(figure):
-            raise InputError(f"measure= must return one number, not {type(figure).__name__}")
-        error = math.inf if math.isnan(figure) else float(figure)
-        return Difference("all outputs", error, measure=OWN_MEASURE)
 
     def _differences(
         self, pairs: list[tuple[Result, Result]], episode: Episode

@@ -14,7 +14,7 @@ import numpy.typing as npt
 
 from narrowcast.devices import DEVICES
 from narrowcast.ir.graph import Node, Role
-from narrowcast.ir.traversal import CARRIERS
+from narrowcast.ir.traversal import CARRIERS, made_by
 from narrowcast.planning.analysis import Origin
 from narrowcast.planning.plan import Plan, is_heavy
 from narrowcast.planning.planner import Planner
@@ -55,9 +55,8 @@ class LayerSearch(Search):
         if sums and self._excess(self.start) <= MARGIN:  # an even error has no cheap cure
             return self.start
         widest = self._plan(layers, np.full(len(layers), PINNED), {})
-        if (
-            base := self._measure(widest, self._focus)
-        ) > GOOD_ENOUGH:  # the layers are not the cause
+        base = self._measure(widest, self._focus)
+        if base > GOOD_ENOUGH:  # the layers are not the cause
             return super()._searched()
         best = self._chosen(layers, total**2, base**2) or widest
         return best if self._measure(best) <= MARGIN else super()._searched()
@@ -123,7 +122,7 @@ class LayerSearch(Search):
                 shape = [size or 1 for size in weight.shape]
                 terms = shape[0] if product.op == "MatMul" else math.prod(shape[1:])
                 return (product.op, weight.shape), terms
-        averages = any(value.node and value.node.role is Role.SOFTMAX for value in product.data)
+        averages = any(made_by(value, Role.SOFTMAX) for value in product.data)
         return (product.op, averages), 1024 if averages else 64
 
     def _plan(self, layers: list[list[Node]], choices: Choices, parts: Mapping[str, int]) -> Plan:

@@ -12,17 +12,19 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.lib.stride_tricks import sliding_window_view
 
-from narrowcast.results import Difference
+from narrowcast.errors import InputError
+from narrowcast.options import Measure
+from narrowcast.results import CENTERED_ALLOWANCE, Difference
 from narrowcast.storage.tensor import Array
 
 CHUNK = 1 << 16  # elements compared at a time, in float64
-CENTERED_ALLOWANCE = 3  # the centered error may be this many times the tolerance
 DIVERGENCE_SCALE = 10  # a tolerance of 0.01 allows a divergence of 0.001
 DIVERGENCE_ROWS = 48
 FEWEST_FOR_A_LEVEL = 8  # values
 STRAY_PEAKS, PLATEAU = 2, 1e-5  # near-ties add a few peaks, and float32's noise does on flat ground
 SURE = 12  # log-odds past which a probability counts as 0 or 1
 FRAME, HOP = 1024, 256  # samples, of a spectrum
+NEW_NAN, LOST_NAN = "new NaN or infinity", "a NaN or infinity was lost"
 
 
 def difference(name: str, got: Any, expected: Any, least: float = 0) -> Difference:
@@ -60,10 +62,10 @@ def _numeric(name: str, got: Array, expected: Array, least: float) -> Difference
         agreeing += int(np.count_nonzero(have.argmax(1) == want.argmax(1)))
         if not (finite := np.isfinite(want)).all():
             if not np.array_equal(have[~finite], want[~finite], equal_nan=True):
-                return Difference(name, math.inf, problem="a NaN or infinity was lost")
+                return Difference(name, math.inf, problem=LOST_NAN)
             have[~finite] = want[~finite] = 0
         if not np.isfinite(have).all():
-            return Difference(name, math.inf, problem="new NaN or infinity")
+            return Difference(name, math.inf, problem=NEW_NAN)
         have -= want
         parts = (have, want, *(side - side.mean(1, keepdims=True) for side in (have, want)))
         norms = [math.hypot(so_far, norm(part)) for so_far, part in zip(norms, parts, strict=True)]
@@ -72,6 +74,18 @@ def _numeric(name: str, got: Array, expected: Array, least: float) -> Difference
     if width == 1 or norms[3] <= 1e-6 * norms[1]:  # rows without contrast have no centered error
         return Difference(name, error)
     return Difference(name, error, _ratio(norms[2], max(norms[3], least)), agreeing / len(expected))
+
+
+def own(measure: Measure, got: Mapping[str, Any], expected: Mapping[str, Any]) -> Difference:
+    """Of all outputs, by the user's own measure."""
+    figure = measure(expected, got)
+    try:
+        error = float(figure)
+    except (TypeError, ValueError):
+        raise InputError(f"measure= must return one number, not {type(figure).__name__}") from None
+    return Difference(
+        "all outputs", math.inf if math.isnan(error) else error, measure="your measure"
+    )
 
 
 def relative_error(got: Array, expected: Array, least: float = 0) -> float:
@@ -198,8 +212,3 @@ def worst_by_name(differences: Iterable[Difference]) -> list[Difference]:
     for item in differences:
         groups.setdefault(item.name, []).append(item)
     return [worst(group) for group in groups.values()]
-
-
-def severity(difference: Difference) -> float:
-    """The one figure to hold against the tolerance."""
-    return max(difference.error, (difference.centered_error or 0) / CENTERED_ALLOWANCE)

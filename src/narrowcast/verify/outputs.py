@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from narrowcast.ir.graph import Graph, Role, Value
-from narrowcast.ir.traversal import CARRIERS, downstream, is_float, is_plain, upstream
+from narrowcast.ir.traversal import CARRIERS, downstream, is_float, is_plain, made_by, upstream
 from narrowcast.results import Difference
 from narrowcast.storage.tensor import Array
 from narrowcast.verify import measures
@@ -117,7 +117,7 @@ def _kind(
         return SOUND
     shifts = [node for node in nodes if node.role in (Role.ADD, Role.SUBTRACT)]
     operands = [operand for node in shifts for operand in node.data]
-    biased = any(v.tensor for v in operands) and any(_from_product(v) for v in operands)
+    biased = any(v.tensor for v in operands) and any(made_by(v, Role.PRODUCT) for v in operands)
     classes = (biased or roles & {Role.PRODUCT, Role.SOFTMAX}) and arrays[0].ndim in (2, 3)
     reads_tokens = any(v.format and not is_float(v) for v in graph.inputs)
     is_vocabulary = arrays[0].ndim == 3 and arrays[0].shape[-1] >= SMALLEST_VOCABULARY
@@ -130,10 +130,6 @@ def _kind(
     if any(0 < least * np.std(x - measures.level_of(x)) < _rms(x) for x in arrays):
         return LEVEL
     return LOGITS if classes else FEATURES
-
-
-def _from_product(value: Value) -> bool:
-    return value.node is not None and value.node.role is Role.PRODUCT
 
 
 def _is_whole(values: Array) -> Array:

@@ -19,7 +19,6 @@ from narrowcast.results import TracePoint, TradeOff, Verification
 from narrowcast.verify.evidence import Evidence, gather
 from narrowcast.verify.judge import Judge
 from narrowcast.verify.layer_search import LayerSearch, Splits
-from narrowcast.verify.measures import severity
 from narrowcast.verify.outcome import Outcome, Rewriter, Variant
 from narrowcast.verify.runner import Runner, Way
 from narrowcast.verify.search import MARGIN, REASON
@@ -196,8 +195,8 @@ class _Verifier:
     def _miss(self, plan: Plan, forced: bool) -> str:
         policy, judge = self.options.policy, self.trials.judge
         worst = max(self.trials.differences(plan, self.binding), key=judge.share)
-        allowed = judge.tolerance if worst.tolerance is None else worst.tolerance
-        how = worst.problem or f"error {severity(worst):.2g}"
+        allowed = worst.allowed(judge.tolerance)
+        how = worst.problem or f"error {worst.severity:.2g}"
         miss = f"output {worst.name!r} misses the tolerance of {allowed:g} ({how})"
         if forced:
             return f"{miss} because of --force; the model was written all the same"

@@ -17,14 +17,13 @@ from narrowcast.formats.checkpoints.folder import Model, Name, Shard, read_folde
 from narrowcast.formats.checkpoints.layout import Layout
 from narrowcast.numeric.formats import FLOAT16, Format
 from narrowcast.options import Checks, Options
+from narrowcast.planning.representability import ALMOST_NOTHING
 from narrowcast.planning.weights import damage_notes, listed
 from narrowcast.reasons import Why
 from narrowcast.results import Decision, Report
 from narrowcast.storage.folders import list_files
 from narrowcast.storage.output import staged
 from narrowcast.storage.tensor import Tensor
-
-ALMOST_NOTHING = 0.05  # of the values that the user meant to convert
 
 
 def convert(source: Path, destination: Path, options: Options) -> Report:

@@ -32,7 +32,7 @@ from narrowcast.numeric.formats import BY_NAME, FLOAT16, FLOAT32, Format
 from narrowcast.options import Options, Policy
 from narrowcast.planning.weights import Constraints, constraints_for, listed
 from narrowcast.reasons import Reason, Why
-from narrowcast.results import Decision, Verification
+from narrowcast.results import Decision, Verification, worst_of
 from narrowcast.storage.folders import is_weights, list_files
 from narrowcast.storage.permissions import copy_file
 from narrowcast.storage.pieces import size_of
@@ -174,10 +174,8 @@ class FolderConversion:
             if not (name := model.config_name):
                 continue
             decisions = [d for s in model.shards for d in result.outcomes[s.name].decisions]
-            config, verdict = (
-                result.configs[name],
-                Verdict(Verification("skipped", "none of its weights changed")),
-            )
+            config = result.configs[name]
+            verdict = Verdict(Verification("skipped", "none of its weights changed"))
             if any(decision.converted for decision in decisions):
                 after = partial(self._written, model, config)
                 verdict = runner.verdict(
@@ -252,8 +250,7 @@ def _overall(verdicts: Mapping[Name, Verification]) -> Verification:
     """The worst verdict among a folder's models."""
     if len(verdicts) < 2:
         return next(iter(verdicts.values()), Verification("skipped", "it has no config.json"))
-    order = ("failed", "skipped", "passed")
-    name, worst = min(verdicts.items(), key=lambda item: order.index(item[1].status))
+    worst = verdicts[name := worst_of(verdicts)]
     outputs = [
         replace(d, name=str(n.parent / d.name)) for n, v in verdicts.items() for d in v.outputs
     ]

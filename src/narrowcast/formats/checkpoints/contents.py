@@ -12,14 +12,13 @@ from narrowcast.errors import InputError
 from narrowcast.numeric.formats import Format
 from narrowcast.results import Decision
 from narrowcast.storage.pieces import Converted, Piece
-from narrowcast.storage.tensor import Array, Tensor
+from narrowcast.storage.tensor import MAX_RANK, Array, Tensor
 
 if TYPE_CHECKING:
     from narrowcast.formats.checkpoints.pytorch import Pickled
 
 SAFETENSORS, PYTORCH, NPY, NPZ, RAW = "safetensors", "pytorch", "npy", "npz", "raw"  # the kinds
 FOR_PYTORCH = {"format": "pt"}  # the safetensors metadata that PyTorch's loaders look for
-MAX_RANK = 64  # NumPy's limit
 MAX_ELEMENTS = 1 << 56
 FOREIGN = "file"  # the type name of an archive's member that is no tensor
 

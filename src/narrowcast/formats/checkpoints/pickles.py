@@ -182,10 +182,8 @@ def dump(root: Any, replaced: Callable[[Any], Any]) -> bytes:
             return
         if depth > MAX_NESTING:
             raise ValueError(f"its values nest over {MAX_NESTING} levels deep")
-        original, value = (
-            value,
-            replaced(value) if kind in (Object, Persistent) else value,
-        )
+        original = value
+        value = replaced(value) if kind in (Object, Persistent) else value
         create(value, depth + 1)
         if key not in memo:
             memo[key] = struct.pack("<I", len(memo)), original

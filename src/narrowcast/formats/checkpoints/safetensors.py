@@ -14,7 +14,6 @@ from narrowcast.formats.checkpoints import npy
 from narrowcast.formats.checkpoints.contents import (
     FOREIGN,
     MAX_ELEMENTS,
-    MAX_RANK,
     SAFETENSORS,
     Contents,
     is_shape,
@@ -25,7 +24,7 @@ from narrowcast.options import Options
 from narrowcast.storage import stream
 from narrowcast.storage.pieces import Piece, size_of
 from narrowcast.storage.progress import Progress
-from narrowcast.storage.tensor import Extent, Tensor
+from narrowcast.storage.tensor import MAX_RANK, Extent, Tensor
 
 METADATA = "__metadata__"
 LENGTH_BYTES = 8

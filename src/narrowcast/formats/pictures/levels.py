@@ -1,17 +1,15 @@
 """From a pixel's level to the number that a model takes."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from narrowcast.errors import UsageError
 from narrowcast.numeric.arrays import cast
 from narrowcast.numeric.formats import Format
 from narrowcast.storage.pictures import MAX_LEVEL
+from narrowcast.storage.tensor import Array
 
-Array = npt.NDArray[Any]
 PerChannel = float | Sequence[float]
 
 

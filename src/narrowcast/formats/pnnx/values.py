@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from narrowcast.numeric.formats import BY_NAME, Format
+from narrowcast.storage.tensor import MAX_RANK
 
 
 class ElementType(NamedTuple):
@@ -38,7 +39,6 @@ TYPES = {
 }
 TYPE_OF_FORMAT = {row.format: row for row in TYPES.values() if row.format}
 
-MAX_RANK = 64  # NumPy's
 DIMENSION = r"(?:\d{1,18}|\?|-1|%\w+)"
 TYPED_SHAPE = re.compile(rf"\(({DIMENSION}(?:,{DIMENSION}){{0,{MAX_RANK - 1}}})?\)(\w+)", re.ASCII)
 INTEGER = re.compile(r"-?\d{1,19}", re.ASCII)

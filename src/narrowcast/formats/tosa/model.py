@@ -14,11 +14,10 @@ from narrowcast.formats.tosa.reader import Table
 from narrowcast.formats.tosa.schema import FORMATS, OPERATORS, TYPE_NAMES
 from narrowcast.numeric.formats import Format
 from narrowcast.storage.pieces import size_of
-from narrowcast.storage.tensor import Extent, Tensor
+from narrowcast.storage.tensor import MAX_RANK, Extent, Tensor
 
 MAX_NESTING = 64
-MAX_RANK = 64
-COPY = re.compile(r"(.*)_(?:fp32|fp16|bf16)(?:_\d+)?", re.DOTALL)  # as `versions` names them
+COPY = re.compile(r"(.*)_(?:fp32|fp16|bf16)(?:_\d+)?", re.DOTALL)  # as `casts` names them
 BODIES = {"COND_IF": ("then_graph", "else_graph"), "WHILE_LOOP": ("cond_graph", "body_graph")}
 
 

@@ -22,8 +22,9 @@ from narrowcast.formats.tosa.schema import (
 )
 from narrowcast.storage.tensor import Extent
 
-# The fields that the file has, by name. An absent field stays absent, so nothing is invented.
 PAGE, KEPT_PAGES = 4096, 1024
+
+# The fields that the file has, by name. An absent field stays absent, so nothing is invented.
 Table = dict[str, Any]
 
 MAX_GRAPH_BYTES = 32 << 20  # without tensor data; 10,000 operators take about 3 MiB

@@ -11,7 +11,7 @@ from itertools import product
 
 from narrowcast.devices import CPU, DEVICES, Device
 from narrowcast.ir.graph import Graph, Node, Role, Schema, TypeVariable, Value
-from narrowcast.numeric.formats import BFLOAT16, FLOAT16, FLOAT32, INT64, Format
+from narrowcast.numeric.formats import BFLOAT16, FLOAT32, HALVES, INT64, Format
 from narrowcast.planning.analysis import Analysis, Pin, is_half
 from narrowcast.reasons import Reason, Why
 
@@ -23,7 +23,6 @@ TYPED_BY_ATTRIBUTE = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli"}
     | {"Multinomial", "EyeLike", "BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"}
 )
-HALVES = (FLOAT16, BFLOAT16)
 MATMULS = frozenset({"MatMul", "FusedMatMul", "TransposeMatMul"})
 # onnxruntime's optimizer removes these, or folds them into the MatMul that follows.
 FOLDED = frozenset({"Transpose", "Identity", "Dropout", "Cast", "Mul", "Div"})

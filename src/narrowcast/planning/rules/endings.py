@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from narrowcast.ir.graph import Node, Role, Value
-from narrowcast.ir.traversal import CARRIERS, downstream, is_float, is_plain, upstream
+from narrowcast.ir.traversal import CARRIERS, downstream, is_float, is_plain, made_by, upstream
 from narrowcast.planning.analysis import MOST_FEATURES, Analysis, Origin, Pin, is_half, pin_node
 from narrowcast.reasons import Reason, Why
 
@@ -71,13 +71,9 @@ def _is_light(node: Node) -> bool:
 def _is_delicate(analysis: Analysis, node: Node) -> bool:
     origins = [analysis.origin.get(value) for value in node.data]
     if node.role in (Role.ADD, Role.SUBTRACT):
-        is_bias = Origin.CONSTANT in origins and any(map(_is_product, node.data))
+        is_bias = Origin.CONSTANT in origins and any(made_by(v, Role.PRODUCT) for v in node.data)
         return not is_bias and set(origins) != {Origin.ACTIVATION}
     return node.role in SATURATING or (node.role is Role.MOVE and Origin.POSITION in origins)
-
-
-def _is_product(value: Value) -> bool:
-    return value.node is not None and value.node.role is Role.PRODUCT
 
 
 def ties(analysis: Analysis) -> Iterator[Pin]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from narrowcast.ir.graph import Node, Role, Use, Value
-from narrowcast.ir.traversal import CARRIERS, downstream, is_float, is_plain, upstream
+from narrowcast.ir.traversal import CARRIERS, downstream, is_float, is_plain, made_by, upstream
 from narrowcast.planning.analysis import Analysis, Origin, Pin, is_half, pin_node, pin_with_weights
 from narrowcast.reasons import Reason, Why
 
@@ -122,9 +122,6 @@ def positions(analysis: Analysis) -> Iterator[Pin]:
 
 
 def quantized_products(analysis: Analysis) -> Iterator[Pin]:
-    def made_by(value: Value, role: Role) -> bool:
-        return value.node is not None and value.node.role is role
-
     scales: list[Value] = []
     for node in analysis.graph.nodes:
         data = node.data

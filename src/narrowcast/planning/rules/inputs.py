@@ -10,7 +10,7 @@ from narrowcast.ir.traversal import (
     SCALING,
     SHIFTING,
     downstream,
-    is_float,
+    made_by,
     upstream,
 )
 from narrowcast.numeric.formats import Format
@@ -32,7 +32,7 @@ MATRIX_PRODUCTS = frozenset({"MatMul", "Gemm", "Einsum", "MATMUL"})
 
 def raw_inputs(analysis: Analysis) -> Iterator[Pin]:
     """An input may have any scale until it is normalised. Casting it after that costs no more."""
-    raw, pinned = _raw(analysis), []
+    raw, pinned = analysis.raw, []
     for node in analysis.graph.nodes:
         data = node.data
         stored = [analysis.constant[value] for value in data if value in analysis.constant]
@@ -51,7 +51,7 @@ def raw_inputs(analysis: Analysis) -> Iterator[Pin]:
 
 def first_products(analysis: Analysis) -> Iterator[Pin]:
     """A product that is squared, logged or normalised works at any scale of its input."""
-    raw = _raw(analysis)
+    raw = analysis.raw
 
     def keeps_the_scale(node: Node) -> bool:
         is_bias = node.role is Role.ADD and any(
@@ -73,18 +73,6 @@ def _takes_any_scale(node: Node) -> bool:
 
 def _is_square(node: Node) -> bool:
     return node.role is Role.MULTIPLY and node.data[0] is node.data[-1]
-
-
-def _raw(analysis: Analysis) -> dict[Value, None]:
-    """The float inputs, and what linear arithmetic with constants makes of them."""
-    inputs = analysis.graph.inputs if analysis.policy.io != "convert" else []
-    raw = dict.fromkeys(v for v in inputs if is_float(v) and v not in analysis.state)
-    for node in analysis.graph.nodes if raw else ():
-        if node.role in LINEAR or node.role is Role.MEAN:
-            varying = [value for value in node.data if value not in analysis.constant]
-            if varying and all(value in raw for value in varying):
-                raw |= dict.fromkeys(filter(is_float, node.outputs))
-    return raw
 
 
 def _with_lead_up(nodes: Iterable[Node], within: dict[Value, None], why: Why) -> Iterator[Pin]:
@@ -109,7 +97,7 @@ def _is_sensitive(stats: RoundingStats, node: Node, target: Format) -> bool:
 
 def distances(analysis: Analysis) -> Iterator[Pin]:
     """In x*x - 2xc + c*c, large terms cancel. With c rounded, the sum can even be negative."""
-    raw = _raw(analysis)
+    raw = analysis.raw
 
     def sums_up(node: Node) -> bool:
         return node.role in LINEAR or node.role is Role.SUM
@@ -122,7 +110,7 @@ def distances(analysis: Analysis) -> Iterator[Pin]:
             first, second = (downstream(node.outputs, sums_up) for node in (square, product))
             sums = [v for v in first if v in second and v.node and v.node.role in SHIFTING]
             guarded = downstream(sums, lambda n: n.role in (Role.MAXIMUM, Role.CLIP, Role.ROOT))
-            if sums and (x in raw or any(v.node and v.node.role is Role.ROOT for v in guarded)):
+            if sums and (x in raw or any(made_by(v, Role.ROOT) for v in guarded)):
                 terms = [v for v in upstream(sums, sums_up) if v in first or v in second]
                 yield from pin_with_weights((v.node for v in terms if v.node), Why.DISTANCE)
 

@@ -8,10 +8,10 @@ from narrowcast.ir.graph import Node, Port, Role, TypeVariable, Use, Value
 from narrowcast.ir.traversal import CARRIERS, is_float
 from narrowcast.numeric.formats import Format
 from narrowcast.planning.analysis import Analysis, Pin
+from narrowcast.planning.bounds import Interval
 from narrowcast.planning.representability import why_unrepresentable
 from narrowcast.reasons import Reason, Why
 
-Interval = tuple[float, float]
 UNKNOWN: Interval = (-math.inf, math.inf)
 LONGEST_AXIS = 2**28
 # On whole numbers that fit, these give the same result in floating point.

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeGuard
 
 import numpy as np
 from msgspec import Struct
@@ -20,6 +20,11 @@ class CannotRun(Exception):
 
 class Endless(CannotRun):
     """A run took too long. Synthetic inputs, or rounding, may send a loop on for ever."""
+
+
+def holds_floats(output: object) -> TypeGuard[Array]:
+    """To NumPy, bfloat16 and the 8-bit floats are of the kind "V"."""
+    return isinstance(output, np.ndarray) and output.dtype.kind in "fV"
 
 
 class Input(Struct, frozen=True, eq=False):
@@ -84,6 +89,10 @@ class Step(Struct, frozen=True):
     feeds: Feeds
     result: Result
     fed_back: Mapping[str, tuple[int, str]] = {}  # input: step, output
+
+    @property
+    def has_nan(self) -> bool:
+        return any(np.isnan(x).any() for x in self.result.outputs.values() if holds_floats(x))
 
 
 class Episode(Struct, frozen=True):

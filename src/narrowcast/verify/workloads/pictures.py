@@ -38,9 +38,7 @@ def exact_size(near: Surroundings) -> Size | None:
 
 
 def given(path: Path, one: Input, near: Surroundings) -> Array:
-    from PIL import Image
-
-    from narrowcast.storage.pictures import Framing, pixels_of
+    from narrowcast.storage.pictures import in_rgb
 
     settings = near.preprocessor
     if not is_known(one, near):
@@ -48,8 +46,7 @@ def given(path: Path, one: Input, near: Surroundings) -> Array:
             f"{path}: how the model wants pictures prepared is not known: "
             f"{near.lacking(PREPROCESSOR)}, or make an array with `narrowcast image`"
         )
-    whole = Framing((None, None), "RGB", "stretch", Image.Resampling.BILINEAR, (255, 255, 255))
-    picture = Image.fromarray(pixels_of(path, whole).round().astype(np.uint8))
+    picture = in_rgb(path)
     try:
         asked = {key for key, value in settings.items() if key.startswith("do_") and value}
         if unknown := asked - STEPS:

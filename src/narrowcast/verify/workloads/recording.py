@@ -22,7 +22,7 @@ from narrowcast.verify.workloads.samples import Given, Unsuited, find
 from narrowcast.verify.workloads.sizes import SAMPLE_RATE, Sizes, growing_axes
 from narrowcast.verify.workloads.sound import RATES
 from narrowcast.verify.workloads.stepping import likeliest, steps_after, takes_any_length
-from narrowcast.verify.workloads.trying import Attempt, Caller, has_nan
+from narrowcast.verify.workloads.trying import Attempt, Caller
 from narrowcast.verify.workloads.variations import Variation, variations
 
 STAGE = "Running the original"
@@ -33,11 +33,15 @@ GIBBERISH = 2  # times the tolerance, for text that is strewn with outlier token
 RECORDED_BYTES = 4 << 30  # of the outputs for given samples
 
 
-def record(model: Original, samples: Sequence[Sample], progress: Progress) -> list[Episode]:
-    """The episodes of the given samples, and then synthetic ones."""
+def record(
+    model: Original, samples: Sequence[Sample], progress: Progress, *, beyond: bool = True
+) -> list[Episode]:
+    """The episodes of the given samples, then synthetic ones: beside those only if `beyond`."""
     given = find(samples, [one.name for one in model.inputs], model.read_test_data)
     recorder = Recorder(model, progress)
     episodes = [Episode("given", steps) for steps in recorder.given(given)]
+    if episodes and not beyond:
+        return episodes
     try:
         return episodes + list(recorder.synthetic())
     except CannotRun:
@@ -106,7 +110,7 @@ class Recorder:
             for count in range(1, len(given) + 1 if given else most):
                 if count >= least and allowance < cost:
                     return
-                if (step := next(steps, None)) is None or has_nan(step):
+                if (step := next(steps, None)) is None or step.has_nan:
                     return
                 yield step
                 allowance -= (cost := self.costs.of(step))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from narrowcast.ir.graph import Graph, Node, Role
-from narrowcast.ir.traversal import CARRIERS, NORMALIZERS, downstream, upstream
+from narrowcast.ir.traversal import CARRIERS, NORMALIZERS, downstream, made_by, upstream
 from narrowcast.verify.workloads import pictures
 from narrowcast.verify.workloads.episodes import (
     CannotRun,
@@ -65,7 +65,7 @@ class Growth(NamedTuple):
         if node.role is not Role.PRODUCT or len(factors) < 2 or not node.outputs:
             return False
         averages = upstream(factors, lambda node: node.role in CARRIERS)
-        if any(value.node and value.node.role is Role.SOFTMAX for value in averages):
+        if any(made_by(value, Role.SOFTMAX) for value in averages):
             return False
         short, long = (
             math.prod(run.sizes.get(value.key, 1) for value in factors)
@@ -102,18 +102,17 @@ def stress(model: Original, episodes: Sequence[Episode]) -> Stress:
         base, long, growth = _stretched(model, inputs, base)
         steps.append(long)
     given = [episode.steps[0] for episode in episodes if episode.origin == "given"]
+    signals = _signals(interface)
     for step in (base, *given[:1]):
         if step.result.work <= PROBE_WORK:
-            steps += _scaled(model, _signals(interface), step.feeds)
+            steps += _scaled(model, signals, step.feeds)
     return Stress([Episode("stress", [step], ALLOWANCE) for step in steps], growth)
 
 
 def _run(model: Original, feeds: Feeds) -> Step:
-    result = model.run(feeds)
-    arrays = (x for x in result.outputs.values() if isinstance(x, np.ndarray))
-    if any(x.dtype.kind == "f" and np.isnan(x).any() for x in arrays):
+    if (step := Step(feeds, model.run(feeds))).has_nan:
         raise CannotRun("it gives NaN")
-    return Step(feeds, result)
+    return step
 
 
 def _scaled(model: Original, signals: list[str], feeds: Feeds) -> Iterator[Step]:

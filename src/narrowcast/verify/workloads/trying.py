@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -22,11 +21,6 @@ class Attempt(Struct, frozen=True):
 
     recipe: Recipe
     step: Step
-
-
-def has_nan(step: Step) -> bool:
-    arrays = (x for x in step.result.outputs.values() if isinstance(x, np.ndarray))
-    return any(x.dtype.kind in "fV" and np.isnan(x).any() for x in arrays)
 
 
 class Caller:
@@ -63,7 +57,7 @@ class Caller:
                 except CannotRun as error:
                     failures.append(error)
                     continue
-                if not (tames and has_nan(attempt.step)):
+                if not (tames and attempt.step.has_nan):
                     return attempt
                 with_nan = with_nan or attempt
             if with_nan and with_nan.recipe.sizes != recipe.sizes:
@@ -109,7 +103,7 @@ class Caller:
         with suppress(CannotRun):
             for variant in (recipe, replace(recipe, tame=True)):
                 attempt = self.call(variant)
-                if has_nan(first.step) or not has_nan(attempt.step):
+                if first.step.has_nan or not attempt.step.has_nan:
                     return attempt
         return None
 

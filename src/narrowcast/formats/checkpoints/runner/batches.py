@@ -17,7 +17,7 @@ from narrowcast.errors import InputError
 from narrowcast.formats.checkpoints.runner import NotRun
 from narrowcast.formats.checkpoints.states import tensor_of, torch_of
 from narrowcast.options import Sample
-from narrowcast.storage.pictures import Framing, pixels_of
+from narrowcast.storage.pictures import in_rgb
 from narrowcast.verify.workloads import samples, scenes, sound
 from narrowcast.verify.workloads.samples import MEDIA, Given, Unsuited
 from narrowcast.verify.workloads.surroundings import read_text
@@ -34,7 +34,6 @@ MEDIUM_OF = {
 COUNT = 2  # of the built-in samples
 LONGEST_TEXT, LONGEST_ANSWER, RANDOM_TOKENS = 512, 48, 128  # tokens
 MOST_BATCHES = 32  # their outputs are all held in memory
-WHOLE = Framing((None, None), "RGB", "stretch", Image.Resampling.BILINEAR, (255, 255, 255))
 
 
 class Batches:
@@ -85,8 +84,7 @@ class Batches:
         if medium == "sound":
             return [self._completed(self._sound(sound.read(path)), 0)]
         if medium == "pictures":
-            picture = Image.fromarray(pixels_of(path, WHOLE).round().astype(np.uint8))
-            return [self._completed(self._picture(picture), 0)]
+            return [self._completed(self._picture(in_rgb(path)), 0)]
         if not (text := "\n".join(read_text(path).strip().splitlines())):
             raise InputError(f"{path}: holds no text, so it would verify nothing")
         parts = re.split(r"\n\s*\n", text)

@@ -1,17 +1,14 @@
 """How far the outputs of a run in transformers are from the reference's."""
 
-import math
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from narrowcast.errors import InputError
 from narrowcast.numeric.encodings import SCALED, Encoding
-from narrowcast.options import Checks, Policy, matching
+from narrowcast.options import Checks, Policy
 from narrowcast.results import Difference
 from narrowcast.verify import measures, outputs
-from narrowcast.verify.judge import OWN_MEASURE
-from narrowcast.verify.measures import severity, token_divergence
+from narrowcast.verify.measures import token_divergence
 from narrowcast.verify.outputs import Outputs
 
 COARSE_ALLOWANCE = 4  # below 16 bits, an output may err this many times as much as a tensor may
@@ -42,23 +39,22 @@ class Judge:
             if self.tokens:
                 self.tolerance = self.coarse.divergence * (1 if policy.scaled else UNSCALED)
                 self.limits = dict.fromkeys(self.kinds.keys() - self.tokens, other)
-        for glob, limit in checks.tolerances.items():
-            self.limits |= dict.fromkeys(matching([glob], self.kinds, "--tolerance"), limit)
+        self.limits |= checks.tolerances_of(self.kinds)
 
     def __call__(self, results: Sequence[Outputs]) -> list[Difference]:
         found = []
         for got, expected in zip(results, self.expected, strict=True):
             own = [self._difference(name, got, expected) for name in self.kinds if name in expected]
             if self.measure:
-                own = [*(d for d in own if d.problem), self._users(got, expected)]
+                own = [*(d for d in own if d.problem), measures.own(self.measure, got, expected)]
             found += own
         return measures.worst_by_name(found)
 
     def miss(self, differences: list[Difference]) -> str:
         """What is past its tolerance, or nothing."""
-        for d in sorted(differences, key=severity, reverse=True):
-            if not severity(d) <= (limit := self.limits.get(d.name, self.tolerance)):
-                how = d.problem or f"{d.measure} {severity(d):.2g}"
+        for d in sorted(differences, key=lambda d: d.severity, reverse=True):
+            if not d.severity <= (limit := d.allowed(self.tolerance)):
+                how = d.problem or f"{d.measure} {d.severity:.2g}"
                 return f"output {d.name!r} misses the tolerance of {limit:g} ({how})"
         return ""
 
@@ -68,16 +64,3 @@ class Judge:
             error = token_divergence(got[name], expected[name])
             found = replace(found, error=error, measure="Kullback-Leibler divergence")
         return replace(found, tolerance=self.limits.get(name))
-
-    def _users(self, got: Outputs, expected: Outputs) -> Difference:
-        assert self.measure
-        figure = self.measure(expected, got)
-        try:
-            error = float(figure)
-        except (TypeError, ValueError):
-            raise InputError(
-                f"measure= must return one number, not {type(figure).__name__}"
-            ) from None
-        return Difference(
-            "all outputs", math.inf if math.isnan(error) else error, measure=OWN_MEASURE
-        )

@@ -21,11 +21,10 @@ from narrowcast.formats.onnx.runner.accumulation import narrow_sum
 from narrowcast.formats.onnx.runner.accumulation.replacement import Constants
 from narrowcast.formats.onnx.runner.weights import Payloads
 from narrowcast.ir.graph import Node, Role, Value
-from narrowcast.numeric.formats import BFLOAT16, FLOAT16, FLOAT32, Format
+from narrowcast.numeric.formats import FLOAT16, FLOAT32, HALVES, Format
 from narrowcast.planning.plan import Plan
 from narrowcast.verify.runner import Choice, result_key, score_key
 
-HALVES = frozenset({FLOAT16, BFLOAT16})
 EXACT_ROLES = (Role.MOVE, Role.LOOKUP, Role.CARRY)
 
 

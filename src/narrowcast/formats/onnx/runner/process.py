@@ -43,10 +43,8 @@ class Process:
         if not can_start_python():
             self._local = self._local or worker.Worker()
         elif not self._child:
-            command, environment = (
-                [sys.executable, "-P", worker.__file__],
-                REUSE_MEMORY | os.environ,
-            )
+            command = [sys.executable, "-P", worker.__file__]
+            environment = REUSE_MEMORY | os.environ
             self._child = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=environment)
             assert self._child.stdin
             pickle.dump(sys.path, self._child.stdin)

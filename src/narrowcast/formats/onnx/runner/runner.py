@@ -19,7 +19,7 @@ from narrowcast.formats.onnx.files.tidying import tidy
 from narrowcast.formats.onnx.importer.graphs import describe
 from narrowcast.formats.onnx.importer.scopes import Description
 from narrowcast.formats.onnx.runner import segments
-from narrowcast.formats.onnx.runner.candidate import HALVES, Candidate, Emulation
+from narrowcast.formats.onnx.runner.candidate import Candidate, Emulation
 from narrowcast.formats.onnx.runner.choices import choices
 from narrowcast.formats.onnx.runner.inputs import model_inputs, read_test_data
 from narrowcast.formats.onnx.runner.pipeline import Cache, Emulated, Pipeline, Real, Values
@@ -29,7 +29,7 @@ from narrowcast.formats.onnx.runner.providers import provider_named
 from narrowcast.formats.onnx.runner.session import checked_libraries, release_memory
 from narrowcast.formats.onnx.runner.weights import Payloads
 from narrowcast.ir.graph import Graph
-from narrowcast.numeric.formats import BFLOAT16, FLOAT16, Format
+from narrowcast.numeric.formats import BFLOAT16, FLOAT16, HALVES, Format
 from narrowcast.options import Options
 from narrowcast.planning.plan import Plan, as_it_is
 from narrowcast.results import ProviderRun
@@ -42,8 +42,7 @@ from narrowcast.verify.workloads.samples import as_type
 # Time limits, which only stop a loop that would never end.
 LOOP_SECONDS = 5
 WEIGHTS_PER_SECOND = 1e6  # larger models get more time
-PATIENCE = {Way.PROVIDER: 1000}  # times the original's time
-USUAL_PATIENCE = 20
+PATIENCE, PROVIDER_PATIENCE = 20, 1000  # times the original's time
 LOADED_WHOLE = 128 << 20  # bytes; a plain run takes a larger result a segment at a time
 TIMED_RUNS = 3
 
@@ -140,7 +139,9 @@ class OnnxRunner:
         self._original = self._unprobed = None  # their sessions are large, and their runs are over
         sums = (WEBGPU if way is Way.NARROW_SUMS else self.device).narrow_sums
         emulation = None if way in (Way.PLAIN, Way.PROVIDER) else Emulation(HALVES, sums)
-        seconds = LOOP_SECONDS + PATIENCE.get(way, USUAL_PATIENCE) * self._slowest
+        seconds = (
+            LOOP_SECONDS + (PROVIDER_PATIENCE if way is Way.PROVIDER else PATIENCE) * self._slowest
+        )
         return _Loaded(self, plan, way, emulation, seconds, probed=sampled, sampled=sampled)
 
     def on_provider(self, plan: Plan, feeds: Feeds, before: Self) -> ProviderRun | None:
@@ -166,7 +167,7 @@ class OnnxRunner:
         ]
         weights = sum(value.tensor.count for value in self.graph.stored if value.tensor)
         seconds = LOOP_SECONDS + weights / WEIGHTS_PER_SECOND
-        seconds *= USUAL_PATIENCE if self.options.checks.inputs and not self._slowest else 1
+        seconds *= PATIENCE if self.options.checks.inputs and not self._slowest else 1
         plan, way = as_it_is(self.graph), Way.EMULATED
         return _Loaded(self, plan, way, Emulation(rounded), seconds, probed=probed)
 
@@ -186,11 +187,8 @@ class _Loaded:
         sampled: bool = False,
     ) -> None:
         self.runner, self.plan, self.way, self.emulation = runner, plan, way, emulation
-        self.seconds, self.probed, self.sampled = (
-            seconds if runner._loops else None,
-            probed,
-            sampled,
-        )
+        self.probed, self.sampled = probed, sampled
+        self.seconds = seconds if runner._loops else None
         self._built: tuple[Candidate, Probes | None, Pipeline] | None = None
 
     def __call__(self, calls: Sequence[Call]) -> list[Result]:

@@ -229,10 +229,8 @@ def _stagnating(
         loss = new("Div", share, new("Mul", new("Mul", typical, size), LOSS_SCALE))
     sums: Operand
     if axis == -1 and (length or new.opset >= 11):  # CumSum is slow there: grow evenly instead
-        sums, bias = (
-            _counting(new, a, length),
-            new("Mul", bias, new.reduce("ReduceMean", a, rows or [-1])),
-        )
+        sums = _counting(new, a, length)
+        bias = new("Mul", bias, new.reduce("ReduceMean", a, rows or [-1]))
     elif axis is not None and new.opset >= 11:
         sums = new("CumSum", a, np.array(axis, np.int64))
     else:  # each element's neighbours are taken to be like itself
