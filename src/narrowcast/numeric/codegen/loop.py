@@ -30,7 +30,7 @@ BYTE, WORD = ir.IntType(8), ir.IntType(64)
 POINTER = ir.PointerType()
 ENTRY, EACH_RUN = "kernel", "each_run"
 CACHE_LINE = 64
-PREFETCH_DISTANCE = 2048  # bytes; main memory wants more, and data in the last cache less
+PREFETCH_DISTANCE = 2048  # values
 SHORT_RUN = 4096  # values; converting fewer is quicker than releasing the GIL and taking it back
 # A kernel takes: source, destination, count, the key of the random stream, where to write its
 # totals, and an extra operand, which is the two strides or the scales.
@@ -99,9 +99,8 @@ class VectorLoop(Loop):
                 value = emit.insert_element(value, element, lane)
         else:
             place = self._place(self._bases[SOURCE], vector)
-            lines = np.dtype(dtype).itemsize * vector.count // CACHE_LINE
-            for line in range(lines if self._access[SOURCE].whole else 0):
-                self._prefetch(place, PREFETCH_DISTANCE + line * CACHE_LINE)
+            if self._access[SOURCE].whole:
+                self._prefetch(place, np.dtype(dtype).itemsize, vector.count)
             value = emit.load(place, align=1, typ=vector)
         lanes = Vector(emit, value, np.dtype(dtype))
         return lanes.byteswapped() if self._access[SOURCE].swapped else lanes
@@ -161,12 +160,14 @@ class VectorLoop(Loop):
             results[name] = self._running(name).astype(f"{dtype.kind}8").fold(combine), combine
         return results
 
-    def _prefetch(self, place: ir.Value, distance: int) -> None:
+    def _prefetch(self, place: ir.Value, itemsize: int, count: int) -> None:
         signature = ir.FunctionType(ir.VoidType(), [POINTER, INDEX, INDEX, INDEX])
         prefetch = self._builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
-        ahead = self._builder.gep(place, [WORD(distance)], source_etype=BYTE)
         to_read, keep_near, data = INDEX(0), INDEX(3), INDEX(1)
-        self._builder.call(prefetch, [ahead, to_read, keep_near, data])
+        for line in range(itemsize * count // CACHE_LINE):
+            distance = WORD(itemsize * PREFETCH_DISTANCE + line * CACHE_LINE)
+            ahead = self._builder.gep(place, [distance], source_etype=BYTE)
+            self._builder.call(prefetch, [ahead, to_read, keep_near, data])
 
     def _running(self, name: str) -> Lanes:
         slot, dtype, _ = self._totals[name]
