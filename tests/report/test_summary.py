@@ -51,6 +51,14 @@ def test_a_large_model_fits_one_screen_with_the_costliest_reason_first():
     assert lines[start + 3].endswith(": model/layers.*/attn")
 
 
+def test_many_places_are_given_by_their_modules():
+    names = [f"{top}.{a}.{b}.weight" for top in ("text", "pitch") for a in "abcdefg" for b in "xy"]
+    kept = [wide("tensor", name, Why.LENGTH, elements=len(name) << 20) for name in names]
+    lines = summary.conversion(replace(transformer(), decisions=kept), "hf://org/m").splitlines()
+    assert lines[1] == "hf://org/m -> out.onnx"
+    assert lines[-1].endswith(": pitch, text")
+
+
 def test_a_miss_by_the_centered_error_shows_the_figure_that_missed():
     check = Verification("failed", "", "given", 1, 0.01, [Difference("y", 0.002, 0.06)])
     report = replace(transformer(), verification=check, destination=None, refusal="it misses")

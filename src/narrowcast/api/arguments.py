@@ -100,4 +100,5 @@ def refuse_foreign(options: Options, handler: Handler, allowed: Iterable[str] = 
             if getattr(group, name) == getattr(default, name):
                 continue
             flag = FLAGS.get(name, "--" + name.replace("_", "-"))
-            raise UsageError(f"{flag} does not apply to {handler.title}; leave it out")
+            advice = "convert the model's checkpoint" if name == "scaled" else "leave it out"
+            raise UsageError(f"{flag} does not apply to {handler.title}; {advice}")

@@ -37,7 +37,7 @@ from narrowcast.errors import ResultError, UsageError
 from narrowcast.numeric.encodings import SCALED
 from narrowcast.numeric.formats import format_of
 from narrowcast.numeric.modes import Overflow, Rounding
-from narrowcast.options import Io, Measure, Options, Overrides, Policy, parse_targets
+from narrowcast.options import Io, Measure, Options, Overrides, Policy, Targets, parse_targets
 from narrowcast.report.document import read_plan
 from narrowcast.results import Report
 from narrowcast.storage.paths import file_errors
@@ -118,7 +118,7 @@ def convert(
         )
         types, scaled = _split_scaled(settings["to"])
         policy = Policy(
-            targets=parse_targets(types),
+            targets=_targets(types),
             scaled=scaled,
             dequantize=dequantize,
             **{name: value for name, value in settings.items() if name != "to"},
@@ -147,6 +147,16 @@ def _split_scaled(specs: list[str]) -> tuple[list[str], str | None]:
     if scaled[1:]:
         raise UsageError(f"--to takes one scaled format, not {' and '.join(scaled)}")
     return [spec for spec in specs if spelled[spec] not in scaled], next(iter(scaled), None)
+
+
+def _targets(types: list[str]) -> Targets:
+    for spec in map(str, types):
+        if not (":" in spec or spec.lower() == "keep"):
+            try:
+                format_of(spec)
+            except UsageError as error:
+                raise UsageError(f"{error}; or for a checkpoint, {', '.join(SCALED)}") from None
+    return parse_targets(types)
 
 
 def _replayed(asked: dict[str, Any], planned: dict[str, Any], plan: Path) -> dict[str, Any]:

@@ -78,14 +78,16 @@ def _choice(*choices: str) -> click.Choice[str]:
 @click.option("--scheduler", metavar="ADDRESS", help="Convert shards on this Dask cluster.")
 @shared.overwrite_option
 def convert_command(scheduler: str | None, **arguments: Any) -> None:
-    """Convert a model, a tensor file or a folder, and verify the result.
+    """Convert a model, tensor file or folder, and verify the result.
 
     SRC is an ONNX, TOSA, pnnx or ncnn model; a .safetensors, PyTorch, .npy, .npz or raw file; a
     folder of ONNX models or a checkpoint folder; or hf://OWNER/NAME[/PATH].
     """
+    from narrowcast.api.arguments import is_remote
     from narrowcast.api.conversion import convert
     from narrowcast.report import summary
 
+    address = arguments["src"] if is_remote(arguments["src"]) else None
     try:
         with ExitStack() as stack:
             if scheduler:
@@ -95,6 +97,6 @@ def convert_command(scheduler: str | None, **arguments: Any) -> None:
             report = convert(**arguments, progress=stack.enter_context(progress_line()))
     except ResultError as refusal:
         if refusal.report:
-            say(summary.conversion(refusal.report))
+            say(summary.conversion(refusal.report, address))
         raise
-    say(summary.conversion(report))
+    say(summary.conversion(report, address))

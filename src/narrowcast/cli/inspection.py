@@ -25,7 +25,7 @@ from narrowcast.cli.progress import progress_line
 @shared.report_option
 @shared.overwrite_option
 def inspect_command(everything: bool, as_json: bool, **arguments: Any) -> None:
-    """Show the types, sizes and ranges of SRC's tensors, and what would not fit."""
+    """Show the types and ranges of tensors, and what would not fit."""
     from narrowcast.api.inspection import inspect
     from narrowcast.report.document import document
     from narrowcast.report.inspection import text

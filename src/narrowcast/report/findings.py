@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from operator import attrgetter
 from typing import Literal
@@ -21,6 +21,7 @@ Tone = Literal["good", "unsure", "bad", "plain"]
 GOOD_SHARE = 0.75  # of the stored bytes: with less converted, a verified result is still poor
 GOOD_COMPUTE_SHARE = 0.5  # the same, of the MatMul-like nodes
 NEGLIGIBLE = 0.001  # a share that is not worth a figure
+MOST_PLACES = 12  # for one reason; more are given by the modules that hold them
 NUMBER = re.compile(r"\d+")
 # What exporters call a node or a tensor that the model's author gave no name.
 GENERATED = re.compile(
@@ -137,7 +138,7 @@ def costs(decisions: list[Decision]) -> list[Cost]:
         weights: dict[str, float] = defaultdict(float)
         for place, d in zip(_patterns(map(_place, kept)), kept, strict=True):
             weights[place] += _bytes(d) / stored + d.traffic / moved + 1e-9 * (1 + 1e3 * d.heavy)
-        places = sorted(weights, key=lambda place: -weights[place])
+        places = _outline(weights)
         held, traffic = sum(map(_bytes, kept)), sum(d.traffic for d in kept)
         count = len({(d.kind, d.name) for d in kept})
         found.append(Cost(reason, before, held, held / stored, traffic / moved, count, places))
@@ -293,6 +294,19 @@ def _place(decision: Decision) -> str:
         return name
     scope = re.sub(r"/[A-Z][A-Za-z]*_\d+$", "", scope)  # the node that a rewrite replaced
     return scope.strip("/") or (f"{decision.op} nodes" if decision.op else "unnamed tensors")
+
+
+def _outline(weights: Mapping[str, float]) -> list[str]:
+    """The places, the costliest first, with their names cut back until few are left."""
+    paths = {place: re.split(r"[./]", place) for place in weights}
+    for depth in range(max(map(len, paths.values())), 0, -1):
+        modules: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        for place, path in paths.items():
+            modules[tuple(path[:depth])].append(place)
+        if sum(len(paths[held[0]]) > 1 for held in modules.values()) <= MOST_PLACES:
+            break
+    ranked = sorted(modules.items(), key=lambda item: -sum(map(weights.__getitem__, item[1])))
+    return [held[0][: len(".".join(path))] if held[1:] else held[0] for path, held in ranked]
 
 
 def _patterns(names: Iterable[str]) -> list[str]:

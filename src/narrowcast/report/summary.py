@@ -14,11 +14,12 @@ FEWEST_REASONS, MOST_REASONS = 2, 6  # as the other lines leave room
 SHORTEST_NAME, LONGEST_NAME = 16, 72
 
 
-def conversion(report: Report) -> str:
+def conversion(report: Report, address: str | None = None) -> str:
+    """The `address` of a source on the hub stands for its long path in the cache."""
     check = report.verification
     head = [
         findings.outcome(report)[1],
-        f"{report.source} -> {report.destination or 'not written'}",
+        f"{address or report.source} -> {report.destination or 'not written'}",
         _change("Size", report.size_before, report.size_after),
     ]
     if report.traffic_before and report.traffic_after is not None:
@@ -97,6 +98,8 @@ def _differences(
 def _listing(start: str, names: list[str]) -> str:
     """As many of the names as fit the line, and at least one."""
     room = WIDTH - len(start) - len(f" and {len(names):,} more" if names[1:] else "")
+    if names[1:] and room < min(len(names[0]), SHORTEST_NAME):  # the name tells more than a count
+        return f"{start}{shortened(names[0], max(WIDTH - len(start) - 5, SHORTEST_NAME))}, ..."
     line = start + shortened(names[0], max(room, SHORTEST_NAME))
     for index, name in enumerate(names[1:], 1):
         more = f" and {len(names) - index:,} more"
