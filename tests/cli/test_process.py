@@ -63,6 +63,15 @@ def test_a_hang_up_cleans_up_unless_it_is_ignored():
     assert shell('trap "" HUP; "$0" -c "$1" convert t.npy')[0] == 0
 
 
+def test_exit_handlers_of_the_job_still_run():
+    code = (
+        "import atexit, os; from narrowcast.cli import main; from narrowcast.storage import output;"
+        "output.inherit = lambda *_: atexit.register(os.mkdir, 'done'); main()"
+    )
+    subprocess.run([sys.executable, "-c", code, "convert", "t.npy"], check=True)
+    assert names() == ["done", "t.fp16.npy", "t.npy"]
+
+
 def test_a_low_address_space_limit_is_named():
     status, message = shell("ulimit -v 60000; narrowcast convert t.npy")
     assert status == 1 and "ulimit -v" in message and names() == ["t.npy"]

@@ -72,6 +72,17 @@ def test_parts_add_up_to_the_whole():
     assert segments == [stats_of(part, "float16") for part in parts]
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
+def test_runs_measure_as_each_does_alone(dtype):
+    random = np.random.default_rng(1)
+    counts = [0, *random.choice([0, 1, 7, 16, 100], 60).tolist(), 0]
+    values = (random.standard_normal(sum(counts)) * 4e4).astype(dtype)
+    found = measure_segments(values, counts, format_of(dtype), FLOAT16)
+    for stats, part in zip(found, np.split(values, np.cumsum(counts)[:-1]), strict=True):
+        assert stats == stats_of(part, "float16")
+        assert (stats.count, stats.peak) == (part.size, np.abs(part).max(initial=0))
+
+
 def test_unaligned_buffers_in_pieces_round_as_the_whole_does():
     values = np.random.default_rng(0).standard_normal(1000, np.float32)
     data, out = memoryview(b"x" + values.tobytes())[1:], memoryview(bytearray(2000))
