@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from msgspec.structs import replace
 
-from narrowcast.api.shares import Dealer, Names
+from narrowcast.api.part_options import Names, PartOptions
 from narrowcast.errors import InputError, NoGainError, ResultError, UsageError
 from narrowcast.formats import onnx
 from narrowcast.formats.onnx.folder import VARIANT, Part, data_files, part_at, why_copied
@@ -67,7 +67,7 @@ def compare(first: Path, second: Path, options: Options) -> Comparison:
 
     names, theirs = list_files(first), list_files(second)
     parts = [part for part in _parts(first, names) if part.is_readable]
-    dealer = Dealer(options, [_names(part) for part in parts])
+    part_options = PartOptions(options, [_names(part) for part in parts])
     results, same, missing = [], [], []
     for part in parts:
         if part.name not in theirs:
@@ -76,9 +76,9 @@ def compare(first: Path, second: Path, options: Options) -> Comparison:
             same.append(str(part.name))
         else:
             pair = first / part.name, second / part.name
-            result = dealer.run(str(part.name), partial(compare_models, *pair))
+            result = part_options.run(str(part.name), partial(compare_models, *pair))
             results.append(replace(result, first=pair[0], second=pair[1], part=str(part.name)))
-    dealer.refuse_unused_samples()
+    part_options.refuse_unused_samples()
     if stored := _checkpoint_tensors(first, names, options):
         others = _checkpoint_tensors(second, theirs, options)
         plain = replace(options, checks=Checks(tolerance=options.checks.tolerance))
@@ -120,14 +120,16 @@ class _Conversion:
             self._shards = []  # integers matter in a graph, and a checkpoint has few
         self._allowance = SMALL * self._size([*self._shards, *(f for p in wanted for f in p.files)])
         stored = [tensor.name for tensor in _checkpoint_tensors(source, self._shards, Options())]
-        self._dealer = Dealer(self._options, [*map(_names, wanted), Names(CHECKPOINT, stored)])
+        self._part_options = PartOptions(
+            self._options, [*map(_names, wanted), Names(CHECKPOINT, stored)]
+        )
 
     def write(self, output: Path) -> None:
         owned = {file for part in self._parts for file in part.files}
         if not (self._shards and self._convert_checkpoint(output, owned)):
             self._copy(output, set(self._files) - owned)
         self._convert_models(output)
-        self._dealer.refuse_unused_samples()
+        self._part_options.refuse_unused_samples()
         left = (part for part in self._parts if part.name in self._copied)
         self._copy(output, {file for part in left for file in part.files})
         if self._options.policy.io != "keep":
@@ -170,7 +172,7 @@ class _Conversion:
     def _attempt(self, name: str, size: int, job: Callable[[Options], Report]) -> str:
         """Convert one part. If it fails and is small, return the cause, for it to be copied."""
         try:
-            report = self._dealer.run(name, job)
+            report = self._part_options.run(name, job)
         except ResultError as refusal:
             report = refusal.report or Report("onnx", self._source / name, None, size, size, [])
             if report.destination:

@@ -8,7 +8,7 @@ from narrowcast.reasons import Reason, Why
 
 # Plain rounding costs about 0.43 roundoffs of relative L2 error; four times that is the limit.
 ALLOWED_ROUNDOFFS = 1.75
-ALMOST_NOTHING = 0.05  # of the values that the user meant to convert; no result has fewer
+ALMOST_NOTHING = 0.05  # of the values that the user meant to convert; less is refused
 NEAREST = ("nearest-even", "nearest-away")
 
 

@@ -1,4 +1,4 @@
-"""Dealing out the options of a job on a folder, so that each model gets those that concern it."""
+"""The options of a job on a folder, divided so that each model gets those that concern it."""
 
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -31,7 +31,7 @@ class Names(Struct, frozen=True):
                 found[glob] = own
         return found
 
-    def shares(self, options: Options) -> dict[str, dict[str, str]]:
+    def matches(self, options: Options) -> dict[str, dict[str, str]]:
         asked, operators = options.policy.overrides, {op.lower() for op in self.operators}
         plain = {op: op.lower().replace("::", ".").rpartition(".")[2] for op in asked.keep_op}
         return {
@@ -42,12 +42,12 @@ class Names(Struct, frozen=True):
         }
 
 
-class Dealer:
+class PartOptions:
     """A name or a sample need suit only one of the models. One that suits none is a mistake."""
 
     def __init__(self, options: Options, models: list[Names]) -> None:
         self._options = options
-        self._shares = {names.model: names.shares(options) for names in models}
+        self._matches = {names.model: names.matches(options) for names in models}
         self._refusals: dict[int, InputError] = {}  # by the sample's position
         self._taken: set[int] = set()
         asked = options.policy.overrides
@@ -57,16 +57,16 @@ class Dealer:
             ("--keep-op", asked.keep_op),
             ("--tolerance", tuple(options.checks.tolerances)),
         ):
-            used = {glob for shares in self._shares.values() for glob in shares[flag]}
+            used = {glob for matches in self._matches.values() for glob in matches[flag]}
             matching((glob for glob in globs if glob not in used), (), flag)
 
     def run(self, model: str, job: Callable[[Options], Result]) -> Result:
-        """Do the job with the model's share of the options, less the samples that it refuses."""
+        """Do the job with the model's own options, less the samples that it refuses."""
         offered = dict(enumerate(self._options.checks.inputs))
         while True:
             refused: list[int] = []
             try:
-                return job(self._share(model, tuple(offered.values())))
+                return job(self._options_of(model, tuple(offered.values())))
             except Unsuited as refusal:
                 if not offered:
                     raise
@@ -81,17 +81,17 @@ class Dealer:
         for index in self._refusals.keys() - self._taken:
             raise self._refusals[index]
 
-    def _share(self, model: str, inputs: tuple[Sample, ...]) -> Options:
-        options, shares = self._options, self._shares[model]
+    def _options_of(self, model: str, inputs: tuple[Sample, ...]) -> Options:
+        options, matches = self._options, self._matches[model]
         overrides = options.policy.overrides
         overrides = replace(
             overrides.parts.get(model, overrides),
-            keep=tuple(shares["--keep"].values()),
-            force=tuple(shares["--force"].values()),
-            keep_op=tuple(shares["--keep-op"]),
+            keep=tuple(matches["--keep"].values()),
+            force=tuple(matches["--force"].values()),
+            keep_op=tuple(matches["--keep-op"]),
             parts={},
         )
-        limits = {own: options.checks.tolerances[g] for g, own in shares["--tolerance"].items()}
+        limits = {own: options.checks.tolerances[g] for g, own in matches["--tolerance"].items()}
         return replace(
             options,
             policy=replace(options.policy, overrides=overrides),
