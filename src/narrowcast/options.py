@@ -52,7 +52,9 @@ def parse_targets(specs: Iterable[object]) -> Targets:
         for source in sources:
             refuse_quantization(source, target)
             if chosen.setdefault(source, target) is not target:
-                raise UsageError(f"two targets for {source}: {chosen[source]} and {target}")
+                raise UsageError(
+                    f"two targets for {source}: {chosen[source]} and {target}; give one"
+                )
     return general | specific
 
 

@@ -38,13 +38,15 @@ def local(address: str) -> Path:
             info = hub.model_info(repository, revision=revision)
             names = {Name(file.rfilename) for file in info.siblings or ()}
         if not (wanted := _needed(names, inner)):
-            raise MissingFileError(f"{address}: the repository has no such file or model")
+            raise MissingFileError(
+                f"{address}: the repository has no such file or model; check the path on its page"
+            )
         patterns = [glob.escape(str(name)) for name in wanted]
         root = Path(hub.snapshot_download(repository, revision=revision, allow_patterns=patterns))
     except FileError:
         raise
     except errors.HFValidationError:
-        raise UsageError(f"{address}: no name that the hub allows") from None
+        raise UsageError(f"{address}: no name that the hub allows; check its spelling") from None
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
         raise MissingFileError(
             f"{address}: not found, private or gated; check the name, or run `hf auth login`"

@@ -134,4 +134,6 @@ def format_of(spec: object) -> Format:
 
 def refuse_quantization(source: Format, target: Format) -> None:
     if source.is_float and not target.is_float:
-        raise UsageError(f"{source} to {target} is quantization, which is not supported")
+        raise UsageError(
+            f"{source} to {target} is quantization, which is not supported; choose a float type"
+        )

@@ -86,7 +86,10 @@ def replayed(
             choices = f"{source} or {variable.target}"
             raise InputError(f"--plan makes {name!r} {decision.after}; choose {choices}")
         elif root in limits:
-            raise InputError(f"--plan converts {name!r}, which cannot be: {limits[root]}")
+            raise InputError(
+                f"--plan converts {name!r}, which cannot be: {limits[root]}; "
+                "edit the plan, or leave it out"
+            )
         elif decision.cause == Reason(Why.FORCE):
             forced.add(root)
     for kind, name, _ in planned:

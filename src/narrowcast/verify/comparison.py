@@ -23,7 +23,7 @@ def compare(first: Runner, second: Runner, options: Options) -> Comparison:
     try:
         evidence = gather(first, checks.inputs, options.progress, beyond=False)
     except CannotRun as cause:
-        raise InputError(f"{_name(first)}: {cause}") from cause
+        raise InputError(f"{_name(first)}: {cause}; give --inputs that it runs on") from cause
     formats = [value.format for side in (first, second) for value in side.graph.values()]
     wide = all(p.value.format.bits > 16 for p in second.graph.outputs if p.value.format)
     judge = Judge(first, evidence.episodes, checks, checks.tolerance_for(formats), wide=wide)
@@ -38,7 +38,10 @@ def compare(first: Runner, second: Runner, options: Options) -> Comparison:
         loaded = second.load(plan, way)
         runs = list(map(judge, evidence.episodes, replay(program, evidence.episodes)))
     except CannotRun as cause:
-        raise InputError(f"{_name(second)} does not run: {cause}") from cause
+        raise InputError(
+            f"{_name(second)} does not run: {cause}; "
+            "convert the original again with `narrowcast convert`"
+        ) from cause
     shares = [max(map(judge.share, run), default=0.0) for run in runs]
     differences = worst_by_name(found for run in runs for found in run)
     result = Comparison(None, None, judge.tolerance, differences, max(shares) <= 1)
@@ -65,9 +68,15 @@ def _paired_outputs(first: Runner, second: Runner) -> dict[str, str]:
     inputs = [sorted(one.name for one in side.inputs) for side in (first, second)]
     ours, theirs = ([port.value.name for port in side.graph.outputs] for side in (first, second))
     if inputs[0] != inputs[1]:
-        raise InputError(f"{_name(second)}: takes {inputs[1]}, and the other model {inputs[0]}")
+        raise InputError(
+            f"{_name(second)}: takes {inputs[1]}, and the other model {inputs[0]}; "
+            "compare a model with its own conversion"
+        )
     if len(theirs) < len(ours):
-        raise InputError(f"{_name(second)}: has {len(theirs)} outputs, the other {len(ours)}")
+        raise InputError(
+            f"{_name(second)}: has {len(theirs)} outputs, the other {len(ours)}; "
+            "compare a model with its own conversion"
+        )
     return dict(zip(ours, ours if {*ours} <= {*theirs} else theirs, strict=False))
 
 

@@ -199,7 +199,8 @@ class _Verifier:
         how = worst.problem or f"error {worst.severity:.2g}"
         miss = f"output {worst.name!r} misses the tolerance of {allowed:g} ({how})"
         if forced:
-            return f"{miss} because of --force; the model was written all the same"
+            written = "the model was written all the same"
+            return f"{miss} because of --force; {written}; force fewer nodes, or none"
         ways = (
             ("convert without --plan", policy.overrides.plan is not None),
             ("use --io keep", policy.io != "keep"),

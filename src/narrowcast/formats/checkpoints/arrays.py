@@ -128,7 +128,8 @@ def _piece(tensor: Tensor, target: Format | None, mode: Mode) -> Tensor | Conver
         return tensor
     if tensor.format is None:
         raise InputError(
-            f"tensor {tensor.name!r} is {tensor.type_name}, which cannot become {target}"
+            f"tensor {tensor.name!r} is {tensor.type_name}, which cannot become {target}; "
+            "leave out the type"
         )
     return Converted(tensor, target, mode)
 

@@ -140,8 +140,10 @@ def read_folder(
     ]
     if not held:
         foreign = [str(name) for name in names if is_weights(name.name)]
-        advice = f"; save {listed(foreign)} as safetensors, or name a model file" if foreign else ""
-        raise InputError(f"{path}: holds no safetensors, PyTorch, .npy or .npz file{advice}")
+        advice = f"save {listed(foreign)} as safetensors, or " if foreign else ""
+        raise InputError(
+            f"{path}: holds no safetensors, PyTorch, .npy or .npz file; {advice}name a model file"
+        )
     taken = {*held, *(index.name for index in indexes)}
     return Folder(_models(held, indexes, configs), indexes, [n for n in names if n not in taken])
 

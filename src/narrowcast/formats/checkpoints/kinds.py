@@ -148,7 +148,7 @@ def _refuse_mislabelled(path: Path, named: str) -> None:
     with path.open("rb") as file:
         start = file.read(16)
     if not start:
-        raise InputError(f"{path}: the file is empty") from None
+        raise InputError(f"{path}: the file is empty; copy or download it again") from None
     for offset, signature, kinds, advice in SIGNATURES:
         if start.startswith(signature, offset):
             if named in kinds:

@@ -108,7 +108,10 @@ def read(path: Path, options: Options, scratch: Path | None = None) -> Contents:
     if "constants.pkl" in members:
         raise InputError(f"{path}: a TorchScript program; {SAVE_STATE}")
     if members[PICKLE].size > MAX_PICKLE_BYTES:
-        raise InputError(f"{path}: its pickle is past the limit of {MAX_PICKLE_BYTES:,} bytes")
+        raise InputError(
+            f"{path}: its pickle is past the limit of {MAX_PICKLE_BYTES:,} bytes; "
+            "save its tensors alone"
+        )
     # torch.save may be told to leave the checksums at zero.
     checked = [name for name, m in members.items() if m.crc and (scratch or name == PICKLE)]
     places = unpacked(members, scratch, options.progress, checked)

@@ -30,7 +30,7 @@ def convert(state: State, destination: Path | None, options: Options) -> Report:
     """`Report.model` is the new dict. Values that do not change are shared with the old one."""
     refuse_checks(options.checks)
     if options.tensors.executor:
-        raise UsageError("an executor converts files, not a state dict")
+        raise UsageError("an executor converts files, not a state dict; leave out executor=")
     values, held = _flat(state), tensors(state)
     kinds.refuse_needless(TITLE, held, options)
     metadata = FOR_PYTORCH if any(map(is_torch, values.values())) else None
@@ -64,7 +64,9 @@ def seen_through(state: State) -> list[Tensor]:
 def tensors(state: State) -> list[Tensor]:
     found = [tensor_of(name, value) for name, value in _flat(state).items() if _is_array(value)]
     if not found:
-        raise InputError(f"{TITLE} holds no NumPy array or torch tensor")
+        raise InputError(
+            f"{TITLE} holds no NumPy array or torch tensor; pass the model's state_dict()"
+        )
     return found
 
 
@@ -144,7 +146,7 @@ def _flat(state: State) -> dict[str, Any]:
 def _mapped(value: Any, change: Callable[[str, Any], Any], path: tuple[str, ...] = ()) -> Any:
     """A copy of nested containers, with each value in them changed."""
     if len(path) > MAX_NESTING:
-        raise InputError(f"{TITLE} nests over {MAX_NESTING} levels deep")
+        raise InputError(f"{TITLE} nests over {MAX_NESTING} levels deep; flatten it")
     if isinstance(value, Mapping):
         result = copy(value) if isinstance(value, dict) else {}  # with PyTorch's `_metadata`
         for key, inner in value.items():

@@ -62,7 +62,9 @@ def _arrays(interface: Interface, sample: Given) -> Recipe:
     known = checked(sample, interface.inputs, optional)
     data = [known[one.name] for one in interface.of(*DATA)]
     if data and not data[0].size:
-        raise InputError(f"{sample.origin}: has no rows, so it would verify nothing")
+        raise InputError(
+            f"{sample.origin}: has no rows, so it would verify nothing; give a sample with data"
+        )
     sizes = Sizes(batch=next((len(array) for array in data if array.ndim > 1), 1))
     seen = past_length(interface, {name: array.shape for name, array in known.items()})
     return Recipe(sizes=sizes, known=known, seen=seen)
@@ -76,7 +78,9 @@ def _texts(feeder: Feeder, one: Input, path: Path) -> list[Calls]:
     parts = paragraphs if len(paragraphs) > 1 else content.splitlines()
     rows = [ids for part in parts for ids in text.given(part.strip(), path)]
     if not rows:
-        raise InputError(f"{path}: holds no text, so it would verify nothing")
+        raise InputError(
+            f"{path}: holds no text, so it would verify nothing; give a file with some"
+        )
     dims = dims_of(one)[:-1] if interface.kinds[one.name] is Kind.EMBEDDED else dims_of(one)
     batch, length = (dim if isinstance(dim, int) else 0 for dim in (1, *dims)[-2:])
 

@@ -60,7 +60,7 @@ def _read(
     path: Path, names: Collection[str], read_own: OwnReader | None, depth: int = 0
 ) -> Iterator[tuple[Path, Loose | Path]]:
     if not path.exists():
-        raise MissingFileError(f"{path}: no such file or folder, for --inputs")
+        raise MissingFileError(f"{path}: no such file or folder, for --inputs; check the path")
     if read_own and (own := read_own(path)) is not None:
         yield path, own
     elif not path.is_dir():
@@ -127,10 +127,16 @@ def _conformed(origin: object, values: Any, wanted: Input) -> Array:
         pairs = zip(array.shape, dims, strict=False)
         if array.ndim != len(dims) or any(isinstance(d, int) and d != n for n, d in pairs):
             spelled = ", ".join(str(dim) or "?" for dim in dims)
-            raise InputError(f"{subject} has shape {array.shape}, but the model takes ({spelled})")
+            raise InputError(
+                f"{subject} has shape {array.shape}, but the model takes ({spelled}); "
+                "save it in that shape"
+            )
     kinds = {_kind(array.dtype), _kind(wanted.dtype)}
     if len(kinds) > 1 and not (kinds == {"b", "i"} and np.isin(array, (0, 1)).all()):
-        raise InputError(f"{subject} is {array.dtype.name}, but the model takes {wanted.dtype}")
+        raise InputError(
+            f"{subject} is {array.dtype.name}, but the model takes {wanted.dtype}; "
+            "save it in that type"
+        )
     try:
         return as_type(array, wanted.dtype)
     except RangeError as error:

@@ -23,7 +23,9 @@ QUANTIZED = re.compile(r"[._-](quant\w*|u?int\d|q\d\w*|b?fp?16|bnb4)\b")
 def read_text(path: Path) -> str:
     """UTF-8, or the UTF-16 that some Windows programs save."""
     if path.stat().st_size > LARGEST_FILE:
-        raise InputError(f"{path}: past the limit of {LARGEST_FILE >> 20} MiB for a text file")
+        raise InputError(
+            f"{path}: past the limit of {LARGEST_FILE >> 20} MiB for a text file; give a part of it"
+        )
     data = path.read_bytes()
     try:
         return data.decode(json.detect_encoding(data))

@@ -75,7 +75,10 @@ class Batches:
                 raise _unsuited(one, f"holds {list(arrays)}, but the model takes {self._main!r}")
             batch = {name: torch_of(tensor_of(name, values)) for name, values in arrays.items()}
             if not all(values.numel() for values in batch.values()):
-                raise InputError(f"{one.origin}: has no rows, so it would verify nothing")
+                raise InputError(
+                    f"{one.origin}: has no rows, so it would verify nothing; "
+                    "give a sample with data"
+                )
             return [self._completed(batch, 0)]
         medium = MEDIA[path.suffix.lower()]
         helper = {"text": "Tokenizer", "sound": "FeatureExtractor"}.get(medium, "ImageProcessor")
@@ -86,7 +89,9 @@ class Batches:
         if medium == "pictures":
             return [self._completed(self._picture(in_rgb(path)), 0)]
         if not (text := "\n".join(read_text(path).strip().splitlines())):
-            raise InputError(f"{path}: holds no text, so it would verify nothing")
+            raise InputError(
+                f"{path}: holds no text, so it would verify nothing; give a file with some"
+            )
         parts = re.split(r"\n\s*\n", text)
         step = -(-len(parts) // (MOST_BATCHES // 4))  # many short paragraphs share a batch
         joined = ("\n\n".join(parts[at : at + step]) for at in range(0, len(parts), step))

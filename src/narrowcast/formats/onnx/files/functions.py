@@ -56,12 +56,17 @@ def _refuse_explosion(model: Model, functions: dict[Key, FunctionProto]) -> None
                 known[key] = extent(functions[key], depth + 1)
             if key not in known or depth + known[key][1] >= MAX_CALL_DEPTH:
                 cause = f"call themselves, or nest more than {MAX_CALL_DEPTH} deep"
-                raise InputError(f"{model.name}: its functions {cause}")
+                raise InputError(
+                    f"{model.name}: its functions {cause}; export it without functions"
+                )
             nodes, levels = nodes + known[key][0], max(levels, known[key][1] + 1)
         return nodes, levels
 
     if extent(model.proto.graph, 0)[0] > MAX_EXPANDED_NODES:
-        raise InputError(f"{model.name}: its functions expand past {MAX_EXPANDED_NODES:,} nodes")
+        raise InputError(
+            f"{model.name}: its functions expand past {MAX_EXPANDED_NODES:,} nodes; "
+            "export the model in parts"
+        )
 
 
 def merge(model: Model) -> None:

@@ -80,7 +80,9 @@ def _sort(body: Body, read: list[list[str]], made: list[list[str]], source: str)
         order = list(TopologicalSorter(needs).static_order())
     except CycleError as error:
         output = nodes[error.args[1][0]].output[0]
-        raise InputError(f"{source}: the graph has a cycle, through {output!r}") from error
+        raise InputError(
+            f"{source}: the graph has a cycle, through {output!r}; export the model again"
+        ) from error
     del body.node[:]
     body.node.extend(nodes[index] for index in order)
 

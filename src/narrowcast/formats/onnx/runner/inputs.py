@@ -62,7 +62,9 @@ def read_test_data(place: Path, inputs: Sequence[Input]) -> dict[str, Array] | N
                 raise ValueError("external data")
             array = numpy_helper.to_array(tensor)
         except (DecodeError, ValueError, TypeError, KeyError) as error:
-            raise InputError(f"{path}: not a self-contained ONNX tensor") from error
+            raise InputError(
+                f"{path}: not a self-contained ONNX tensor; give the arrays in a .npz file"
+            ) from error
         by_order = names[number] if number < len(names) else path.name
         batch[tensor.name if tensor.name in names else by_order] = array
     return batch or None

@@ -45,7 +45,8 @@ def checked_libraries(paths: Sequence[Path]) -> list[Path]:
         except Exception as error:
             cause = failure(str(error))
             raise InputError(
-                f"{path}: not a library of custom operators that loads here: {cause}"
+                f"{path}: not a library of custom operators that loads here: {cause}; "
+                "build it for this onnxruntime"
             ) from error
     return [path.absolute() for path in paths]
 
