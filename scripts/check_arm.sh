@@ -15,7 +15,7 @@ cd "$(dirname "$0")/.."
     --platform linux-aarch64 --channel conda-forge python=3.11 sysroot_linux-aarch64
 [ -d "$folder/packages" ] || pip install --quiet --no-warn-conflicts --target "$folder/packages" \
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 --python-version 3.11 \
-    --only-binary :all: numpy llvmlite ml_dtypes gfloat pytest
+    --only-binary :all: numpy llvmlite ml_dtypes msgspec gfloat pytest
 
 # The tests left out start another Python, which would not be emulated.
 PYTHONPATH="src:$folder/packages" exec qemu-aarch64 \
