@@ -49,7 +49,10 @@ def test_any_mix_of_pieces_is_written_in_order(tmp_path, monkeypatch, seed, roun
 @pytest.mark.parametrize("seed", range(4))
 def test_joining_and_cutting_leave_each_fit_as_it_is(tmp_path, seed):
     arrays = assorted(seed) + [weights(3, seed=n) for n in range(500)]
-    fits = measure([(tensor, FLOAT16) for tensor in stored(tmp_path / "in", arrays)])
+    tensors, start = stored(tmp_path / "in", arrays), 13 * seed
+    for i in (*range(start, start + 20), *range(100, 300), *range(400, 500, 2)):  # in memory
+        tensors[i] = Tensor("", FLOAT32, arrays[i].shape, arrays[i].data)
+    fits = measure([(tensor, FLOAT16) for tensor in tensors])
     for fit, array in zip(fits, arrays, strict=True):
         whole = measure_buffer(array, FLOAT32, FLOAT16)
         assert (fit.count, fit.peak) == (array.size, np.abs(array).max(initial=0))

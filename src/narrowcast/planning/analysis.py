@@ -80,6 +80,7 @@ class Measurer:
             if value.variable or value.tensor.count <= MOST_FEATURES
         }
         new = [job for job in jobs.values() if job not in self._known]
+        new.sort(key=lambda job: job[0].stored_type)  # small ones of a type are measured together
         self._known.update(zip(new, measure(new, progress), strict=True))
         return {value: self._known[job] for value, job in jobs.items()}
 

@@ -36,16 +36,16 @@ def cut(tensors: Iterable[Tensor], writers: Mapping[int, TileWriter] = {}) -> It
 
 
 def neighbours(tensors: Sequence[Tensor], kinds: Iterable[object]) -> Iterator[range]:
-    """Group small tensors of one format and kind that lie back to back. Kind None stands alone.
+    """Group small tensors of one format and kind that lie back to back, or in memory.
 
-    No group is larger than a chunk.
+    Kind None stands alone, and no group is larger than a chunk.
     """
     first, origin, end, shared = 0, 0, 0, None
     for index, (tensor, kind) in enumerate(zip(tensors, kinds, strict=True)):
         data, traits, start, stop = tensor.data, None, 0, 0
-        if kind and isinstance(data, Extent) and data.size < SMALL and tensor.is_plain:
-            traits, start = (data.path, tensor.format, kind), data.offset
-            stop = start + tensor.nbytes
+        if kind and tensor.is_plain and (size := tensor.nbytes) < SMALL:
+            path, start = (data.path, data.offset) if isinstance(data, Extent) else (None, end)
+            traits, stop = (path, tensor.format, kind), start + size
         if not traits or traits != shared or start != end or stop - origin > CHUNK:
             if index:
                 yield range(first, index)
@@ -60,9 +60,14 @@ def joined(tensors: Sequence[Tensor], group: range) -> Tensor:
     first, last = tensors[group[0]], tensors[group[-1]]
     if len(group) == 1:
         return first
-    assert first.format and isinstance(first.data, Extent) and isinstance(last.data, Extent)
-    size = last.data.offset + last.nbytes - first.data.offset
-    data = Extent(first.data.path, first.data.offset, size)
+    assert first.format
+    data: Extent | bytes
+    if isinstance(first.data, Extent) and isinstance(last.data, Extent):
+        size = last.data.offset + last.nbytes - first.data.offset
+        data = Extent(first.data.path, first.data.offset, size)
+    else:
+        data = b"".join(tensors[index].raw().data for index in group)
+        size = len(data)
     return Tensor(f"{first.name} to {last.name}", first.format, (size // first.itemsize,), data)
 
 

@@ -135,6 +135,8 @@ def _fused(pieces: Iterable[Piece]) -> Iterator[Tensor | Converted]:
 
 
 def _treatment(item: Tensor | Converted) -> object:
+    if not isinstance(as_tensor(item).data, Extent):  # joining would hold a second copy
+        return None
     if isinstance(item, Tensor):
         return item.format
     return None if item.mode.rounding == "stochastic" else (item.target, item.mode)
