@@ -9,7 +9,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from narrowcast.ir.graph import Graph, Role, Value
-from narrowcast.ir.traversal import CARRIERS, downstream, is_float, is_plain, made_by, upstream
+from narrowcast.ir.traversal import (
+    CARRIERS,
+    SHIFTING,
+    downstream,
+    is_float,
+    is_plain,
+    made_by,
+    upstream,
+)
 from narrowcast.results import Difference
 from narrowcast.storage.tensor import Array
 from narrowcast.verify import measures
@@ -115,7 +123,7 @@ def _kind(
     synthesised = any(node.op in VOCODING for node in graph.nodes)
     if all(is_sound(x, synthesised) for x in arrays):
         return SOUND
-    shifts = [node for node in nodes if node.role in (Role.ADD, Role.SUBTRACT)]
+    shifts = [node for node in nodes if node.role in SHIFTING]
     operands = [operand for node in shifts for operand in node.data]
     biased = any(v.tensor for v in operands) and any(made_by(v, Role.PRODUCT) for v in operands)
     classes = (biased or roles & {Role.PRODUCT, Role.SOFTMAX}) and arrays[0].ndim in (2, 3)
@@ -125,10 +133,11 @@ def _kind(
         return TOKENS
     # The level comes from an input, or from a last bias. A bias must be far larger to count.
     biases = [*operands, *(v for n in nodes if n.role is Role.PRODUCT for v in n.data[2:])]
-    stored = any(v.tensor for v in biases)
-    least = INPUT_LEVEL if any(v in raw for v in operands) else STORED_LEVEL if stored else math.inf
-    if any(0 < least * np.std(x - measures.level_of(x)) < _rms(x) for x in arrays):
-        return LEVEL
+    from_input = any(v in raw for v in operands)
+    if from_input or any(v.tensor for v in biases):
+        least = INPUT_LEVEL if from_input else STORED_LEVEL
+        if any(0 < least * np.std(x - measures.level_of(x)) < _rms(x) for x in arrays):
+            return LEVEL
     return LOGITS if classes else FEATURES
 
 

@@ -24,6 +24,7 @@ def choices(description: Description) -> list[Choice]:
     found = []
     for nodes in description.steps:
         first = nodes[0]
+        peaks = _finds_peaks(first)
         made = [v for node in nodes for v in node.outputs if description.made[v].body == 0]
         scores, results = list(_scores(nodes)), [value for value in made if not is_float(value)]
         if len(nodes) > 1:  # a branch, loop or function counts if all that it gives is a ranking
@@ -33,11 +34,11 @@ def choices(description: Description) -> list[Choice]:
             chooses, scores, results = True, scores * (first.op in DRAWS_BY_SCORE), made
         else:
             selects = first.role is Role.COMPARE and not thresholded.keys().isdisjoint(made)
-            chooses = bool(scores) and (first.role is Role.RANK or selects or _finds_peaks(first))
+            chooses = bool(scores) and (first.role is Role.RANK or selects or peaks)
             results = made if first.op == "Hardmax" else results
         if chooses and results:
             axis = _axis(description, first) if len(nodes) == 1 else None
-            peaks, random = _finds_peaks(first) and len(scores) == 2, first.op in RANDOM
+            peaks, random = peaks and len(scores) == 2, first.op in RANDOM
             found.append(Choice(first.name, scores, results, axis, peaks, random))
     return found
 
