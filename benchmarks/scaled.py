@@ -67,7 +67,7 @@ def llama(folder: Path) -> Path:
     return folder
 
 
-def speed(scratch: Path, names: tuple[str, ...] = (*SCHEMES,)) -> None:
+def speed(scratch: Path) -> None:
     source, small, out = llama(scratch / "llama"), scratch / "small", scratch / "out"
     rows = []
 
@@ -78,8 +78,8 @@ def speed(scratch: Path, names: tuple[str, ...] = (*SCHEMES,)) -> None:
         figures = [own.seconds, own.peak_mib, peer.seconds, peer.peak_mib]
         rows.append([title, *figures, peer.seconds / own.seconds])
 
-    for name in names:
-        row(f"to {name}", [source, "--to", name], [QUANTIZE, source, small, SCHEMES[name]], small)
+    for name, scheme in SCHEMES.items():
+        row(f"to {name}", [source, "--to", name], [QUANTIZE, source, small, scheme], small)
         back = [small, "--dequantize", "--to", "bfloat16"]
         row(f"from {name}", back, [DEQUANTIZE, small, out], out)
     size = sum(file.stat().st_size for file in source.iterdir()) >> 20
@@ -88,7 +88,7 @@ def speed(scratch: Path, names: tuple[str, ...] = (*SCHEMES,)) -> None:
 
 
 @torch.inference_mode()
-def quality(scratch: Path, names: tuple[str, ...] = (*SCHEMES,)) -> None:
+def quality(scratch: Path) -> None:
     source = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
     tokens = AutoTokenizer.from_pretrained(source)(text, return_tensors="pt").input_ids[0]
@@ -109,8 +109,7 @@ def quality(scratch: Path, names: tuple[str, ...] = (*SCHEMES,)) -> None:
         return losses, divergence
 
     original, rows = logits(source), []
-    for name in names:
-        scheme = SCHEMES[name]
+    for name, scheme in SCHEMES.items():
         folders = scratch / name, scratch / scheme
         narrowcast.convert(source, folders[0], to=name, verify=False)
         model_free_ptq(source, folders[1], scheme=scheme, ignore=IGNORE, device="cpu")

@@ -22,6 +22,7 @@ GOOD_SHARE = 0.75  # of the stored bytes: with less converted, a verified result
 GOOD_COMPUTE_SHARE = 0.5  # the same, of the MatMul-like nodes
 NEGLIGIBLE = 0.001  # a share that is not worth a figure
 MOST_PLACES = 12  # for one reason; more are given by the modules that hold them
+BY_ERROR = attrgetter("error")
 NUMBER = re.compile(r"\d+")
 # What exporters call a node or a tensor that the model's author gave no name.
 GENERATED = re.compile(
@@ -106,7 +107,7 @@ def status(part: Report) -> str:
         return f"copied, {part.copied}" if part.copied else "not run"
     text = "verified" if check.status == "passed" else "failed"
     text += " on your inputs" if check.inputs == "given" else ""
-    return text + (f", error {max(map(_error, check.outputs)):.2g}" if check.outputs else "")
+    return text + (f", error {max(d.error for d in check.outputs):.2g}" if check.outputs else "")
 
 
 def shares(report: Report) -> list[Share]:
@@ -161,7 +162,7 @@ def alike(differences: list[Difference]) -> list[tuple[str, Difference]]:
     for pattern, d in zip(_patterns(d.name for d in differences), differences, strict=True):
         groups[pattern].append(d)
     worst = [
-        (f"{pattern} (worst of {len(group):,})" if group[1:] else pattern, max(group, key=_error))
+        (f"{pattern} (worst of {len(group):,})" if group[1:] else pattern, max(group, key=BY_ERROR))
         for pattern, group in groups.items()
     ]
     return sorted(worst, key=lambda pair: -pair[1].error)
@@ -194,7 +195,7 @@ def remarks(report: Report) -> Iterator[str]:
     check, decisions = report.verification, decisions_of(report)
     measured = sorted(
         [d for d in decisions if d.error is not None and d.after != d.before],
-        key=attrgetter("error"),
+        key=BY_ERROR,
     )
     if measured and not measured[-1].error:
         yield "Tensor error: none, as every value is exact in its new type."
@@ -272,10 +273,6 @@ def _provider_remarks(run: ProviderRun | None) -> Iterator[str]:
 
 def _misses(check: Verification) -> bool:
     return any(d.severity > d.allowed(check.tolerance or 0) for d in check.outputs)
-
-
-def _error(item: Decision | Difference) -> float:
-    return item.error or 0
 
 
 def _bytes(decision: Decision) -> int:

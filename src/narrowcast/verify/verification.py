@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from narrowcast.errors import ToleranceError
 from narrowcast.ir.graph import Graph, Value
-from narrowcast.ir.traversal import touching
+from narrowcast.ir.traversal import is_float, touching
 from narrowcast.options import Options
 from narrowcast.planning.analysis import Measurer, Range
 from narrowcast.planning.gain import why_no_gain
@@ -218,5 +218,5 @@ def trace(
         TracePoint(node.name, node.op, str(plan.produced(v)), ranges[v].peak, errors.get(v))
         for node in plan.graph.nodes
         for v in node.outputs
-        if v in ranges and v.format and v.format.is_float
+        if v in ranges and is_float(v)
     ]

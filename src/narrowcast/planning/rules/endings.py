@@ -4,7 +4,15 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from narrowcast.ir.graph import Node, Role, Value
-from narrowcast.ir.traversal import CARRIERS, downstream, is_float, is_plain, made_by, upstream
+from narrowcast.ir.traversal import (
+    CARRIERS,
+    SHIFTING,
+    downstream,
+    is_float,
+    is_plain,
+    made_by,
+    upstream,
+)
 from narrowcast.planning.analysis import MOST_FEATURES, Analysis, Origin, Pin, is_half, pin_node
 from narrowcast.reasons import Reason, Why
 
@@ -70,7 +78,7 @@ def _is_light(node: Node) -> bool:
 
 def _is_delicate(analysis: Analysis, node: Node) -> bool:
     origins = [analysis.origin.get(value) for value in node.data]
-    if node.role in (Role.ADD, Role.SUBTRACT):
+    if node.role in SHIFTING:
         is_bias = Origin.CONSTANT in origins and any(made_by(v, Role.PRODUCT) for v in node.data)
         return not is_bias and set(origins) != {Origin.ACTIVATION}
     return node.role in SATURATING or (node.role is Role.MOVE and Origin.POSITION in origins)

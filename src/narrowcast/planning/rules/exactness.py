@@ -3,7 +3,15 @@
 from collections.abc import Iterable, Iterator
 
 from narrowcast.ir.graph import Node, Role, Use, Value
-from narrowcast.ir.traversal import CARRIERS, downstream, is_float, is_plain, made_by, upstream
+from narrowcast.ir.traversal import (
+    CARRIERS,
+    SCALING,
+    downstream,
+    is_float,
+    is_plain,
+    made_by,
+    upstream,
+)
 from narrowcast.planning.analysis import Analysis, Origin, Pin, is_half, pin_node, pin_with_weights
 from narrowcast.reasons import Reason, Why
 
@@ -113,7 +121,7 @@ def positions(analysis: Analysis) -> Iterator[Pin]:
         highest = max(origins, default=Origin.CONSTANT)
         made = [analysis.origin[value] for value in node.outputs]
         # The product or quotient with an activation is what brings a position back into range.
-        scaled = node.role in (Role.MULTIPLY, Role.DIVIDE) and Origin.POSITION in origins
+        scaled = node.role in SCALING and Origin.POSITION in origins
         scaled = scaled and not any(value in analysis.rooted for value in node.data)
         if Origin.POSITION in made or scaled or (highest is Origin.POSITION and is_plain(node)):
             yield from pin_node(node, Why.POSITION)

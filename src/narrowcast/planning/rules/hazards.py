@@ -10,6 +10,7 @@ from narrowcast.ir.traversal import (
     LINEAR,
     NORMALIZERS,
     SCALING,
+    SHIFTING,
     is_float,
     is_plain,
     touching,
@@ -88,9 +89,7 @@ def masks(analysis: Analysis) -> Iterator[Pin]:
 def _added_terms(analysis: Analysis, node: Node) -> list[Value]:
     """What the node adds to activations, other than activations and constants."""
     terms = [port.value for port in node.inputs if port.use is Use.MASK]
-    if node.role in (Role.ADD, Role.SUBTRACT) and Origin.ACTIVATION in map(
-        analysis.origin.get, node.data
-    ):
+    if node.role in SHIFTING and Origin.ACTIVATION in map(analysis.origin.get, node.data):
         terms += node.data
     return [v for v in terms if analysis.origin.get(v) in (Origin.INPUT, Origin.POSITION)]
 

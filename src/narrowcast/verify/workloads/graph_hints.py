@@ -7,7 +7,7 @@ from contextlib import closing
 import numpy as np
 
 from narrowcast.ir.graph import Node, Port, Role, Use, Value
-from narrowcast.ir.traversal import CARRIERS
+from narrowcast.ir.traversal import CARRIERS, SCALING
 from narrowcast.storage.tensor import Array, Tensor
 from narrowcast.storage.tiles import read_run
 from narrowcast.storage.workers import Workspace
@@ -120,7 +120,7 @@ def _scores(table: Tensor, turned: bool) -> Array:
 def full_scale(value: Value) -> float | None:
     """A model that starts by dividing by 255 or 32768 expects values of that size."""
     for port in readers(value, CARRIERS | {Role.SUBTRACT}):
-        if port.node and port.node.role in (Role.DIVIDE, Role.MULTIPLY):
+        if port.node and port.node.role in SCALING:
             for peak in (float(np.abs(small_constant(v)).max(initial=0)) for v in port.node.data):
                 divisor = peak if port.node.role is Role.DIVIDE else 1 / (peak or 1)
                 if NORMALIZING <= divisor <= 1e12:
@@ -134,7 +134,7 @@ def standardization(value: Value) -> tuple[Array, Array | None] | None:
         if first.role is Role.SUBTRACT and (mean := small_constant(first.data[-1])).size:
             for second in _following(first.outputs[0], 1, ()):
                 factor = small_constant(second.data[-1]) if second.data else np.empty(0)
-                if second.role in (Role.DIVIDE, Role.MULTIPLY) and factor.size and factor.all():
+                if second.role in SCALING and factor.size and factor.all():
                     return mean, factor if second.role is Role.DIVIDE else 1 / factor
             return mean, None
     return None

@@ -12,7 +12,7 @@ from narrowcast.formats.onnx.importer.graphs import describe
 from narrowcast.formats.onnx.importer.scopes import Description
 from narrowcast.formats.onnx.rewrites import contractions, masks, norms, operators, scales, shapes
 from narrowcast.formats.onnx.rewrites.draft import Draft
-from narrowcast.numeric.formats import BFLOAT16, FLOAT16, FLOAT32
+from narrowcast.numeric.formats import FLOAT32, HALVES
 from narrowcast.options import Policy
 from narrowcast.planning.analysis import Range
 from narrowcast.results import Rewrite
@@ -73,7 +73,7 @@ def with_splits(made: Rewritten, policy: Policy, parts: Mapping[str, int]) -> Re
 
 def _applies(model: Model, policy: Policy) -> bool:
     return (
-        policy.target_of(FLOAT32) in (FLOAT16, BFLOAT16)
+        policy.target_of(FLOAT32) in HALVES
         and DEVICES[policy.device].computes_narrow
         and not (policy.weights_only or model.proto.training_info)
     )
