@@ -26,9 +26,11 @@ from narrowcast.storage.progress import Progress, silent
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-Sample = Path | Mapping[str, npt.ArrayLike] | npt.NDArray[Any]
-Targets = Mapping[Format, Format]  # from a source format to the one that it should become
-Measure = Callable[[Mapping[str, Any], Mapping[str, Any]], float]  # original, converted outputs
+type Sample = Path | Mapping[str, npt.ArrayLike] | npt.NDArray[Any]
+type Targets = Mapping[Format, Format]  # from a source format to the one that it should become
+type Measure = Callable[
+    [Mapping[str, Any], Mapping[str, Any]], float
+]  # original, converted outputs
 Io = Literal["keep", "state", "convert"]
 
 DEFAULT_TOLERANCE, BFLOAT16_TOLERANCE = 1e-2, 5e-2
@@ -66,7 +68,7 @@ class Overrides(Struct, frozen=True, kw_only=True):
     force: tuple[str, ...] = ()
     plan: tuple[Decision, ...] | None = None  # the decisions of a report, to replay
     rewrites: tuple[Rewrite, ...] = ()  # and its rewrites
-    parts: Mapping[str, "Overrides"] = {}  # a folder's plan, by model
+    parts: Mapping[str, Overrides] = {}  # a folder's plan, by model
 
 
 class Policy(Struct, frozen=True, kw_only=True):
@@ -141,7 +143,7 @@ class TensorOptions(Struct, frozen=True, kw_only=True):
     layout: str | None = None
     dtype: Format | None = None  # of a raw buffer or a void .npy
     shape: tuple[int, ...] | None = None  # of a raw buffer
-    executor: "Executor | None" = None
+    executor: Executor | None = None
     safetensors: bool = False  # write a folder's PyTorch files as safetensors
     leave: frozenset[str] = frozenset()  # files of a folder that another format writes
 

@@ -4,14 +4,14 @@ from enum import Enum
 from typing import NamedTuple
 
 
-class Kind(Enum):
+class ReasonKind(Enum):
     """A kind of reason. Its value is the wording for reports, with `{subject}` and `{figure}`.
 
     A file format may list reasons of its own in a subclass.
     """
 
 
-class Why(Kind):
+class Why(ReasonKind):
     # The user's overrides
     KEEP = "--keep"
     KEEP_OP = "--keep-op"
@@ -89,7 +89,7 @@ class Why(Kind):
 
 
 class Reason(NamedTuple):
-    kind: Kind
+    kind: ReasonKind
     subject: str = ""  # mostly the name of a number format
     figure: float | None = None
 

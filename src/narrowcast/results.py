@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,8 +10,6 @@ from msgspec.structs import replace
 from narrowcast.reasons import Reason
 
 CENTERED_ALLOWANCE = 3  # the centered error may be this many times the tolerance
-
-Name = TypeVar("Name")
 
 
 class Decision(Struct):
@@ -108,7 +106,7 @@ class Verification(Struct, frozen=True):
     provider: ProviderRun | None = None
 
 
-def worst_of(verdicts: Mapping[Name, Verification]) -> Name:
+def worst_of[Name](verdicts: Mapping[Name, Verification]) -> Name:
     """Which of several models gives the verdict on the whole."""
     order = ("failed", "skipped", "passed")
     return min(verdicts, key=lambda name: order.index(verdicts[name].status))
@@ -130,7 +128,7 @@ class Report(Struct):
     rewrites: list[Rewrite] = []
     traffic_before: int | None = None  # bytes of activations that one call moves
     traffic_after: int | None = None
-    parts: list["Report"] = []  # of a folder: one for each model
+    parts: list[Report] = []  # of a folder: one for each model
     part: str = ""  # its name among a folder's parts
     copied: str = ""  # why a part was copied, and not converted
     refusal: str = ""  # the message of the error that came with this report
@@ -157,5 +155,5 @@ class Comparison(Struct):
     trace: list[TracePoint] = []
     notes: list[str] = []
     provider: ProviderRun | None = None
-    parts: list["Comparison"] = []  # of two folders: one for each model
+    parts: list[Comparison] = []  # of two folders: one for each model
     part: str = ""  # its name among them

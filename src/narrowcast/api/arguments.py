@@ -13,11 +13,11 @@ from narrowcast.errors import UsageError
 from narrowcast.numeric.formats import format_of
 from narrowcast.options import Checks, Options, Sample, TensorOptions
 
-PathLike = str | os.PathLike[str]
-Names = str | Iterable[str] | None
-Inputs = PathLike | Sample | Iterable[PathLike | Sample] | None
-Tolerance = float | Mapping[str, float] | None  # by output; the key "*" stands for all others
-Libraries = PathLike | Iterable[PathLike] | None
+type PathLike = str | os.PathLike[str]
+type Names = str | Iterable[str] | None
+type Inputs = PathLike | Sample | Iterable[PathLike | Sample] | None
+type Tolerance = float | Mapping[str, float] | None  # by output; the key "*" stands for all others
+type Libraries = PathLike | Iterable[PathLike] | None
 
 # How the command spells the options whose fields have other names.
 FLAGS = {

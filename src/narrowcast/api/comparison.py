@@ -33,8 +33,8 @@ if TYPE_CHECKING:
 
 
 def compare(
-    a: "PathLike | onnx.ModelProto | Mapping[Any, Any]",
-    b: "PathLike | onnx.ModelProto | Mapping[Any, Any]",
+    a: PathLike | onnx.ModelProto | Mapping[Any, Any],
+    b: PathLike | onnx.ModelProto | Mapping[Any, Any],
     *,
     inputs: Inputs = None,
     tolerance: Tolerance = None,

@@ -62,7 +62,7 @@ SETTINGS = {
 
 
 def convert(
-    src: "PathLike | onnx.ModelProto | Mapping[Any, Any]",
+    src: PathLike | onnx.ModelProto | Mapping[Any, Any],
     dst: PathLike | None = None,
     *,
     to: object = "float16",
@@ -91,7 +91,7 @@ def convert(
     plan: PathLike | None = None,
     report: PathLike | None = None,
     overwrite: bool = False,
-    executor: "Executor | None" = None,
+    executor: Executor | None = None,
     progress: Progress = silent,
 ) -> Report:
     """Convert a model, a tensor file or a checkpoint folder. Keywords mirror the command's options.

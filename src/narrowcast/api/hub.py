@@ -47,7 +47,7 @@ def local(address: str) -> Path:
         raise
     except errors.HFValidationError:
         raise UsageError(f"{address}: no name that the hub allows; check its spelling") from None
-    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+    except errors.RepositoryNotFoundError, errors.RevisionNotFoundError:
         raise MissingFileError(
             f"{address}: not found, private or gated; check the name, or run `hf auth login`"
         ) from None

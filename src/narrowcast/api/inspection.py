@@ -22,7 +22,7 @@ from narrowcast.storage.sources import watching
 from narrowcast.storage.stream import scan
 from narrowcast.storage.tensor import Tensor
 
-Survey = tuple[RoundingStats, dict[int, int]]
+type Survey = tuple[RoundingStats, dict[int, int]]
 
 
 def inspect(

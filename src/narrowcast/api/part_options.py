@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,8 +9,6 @@ from msgspec.structs import replace
 from narrowcast.errors import InputError
 from narrowcast.options import Options, Sample, matching
 from narrowcast.verify.workloads.samples import Unsuited
-
-Result = TypeVar("Result")
 
 
 class Names(Struct, frozen=True):
@@ -60,7 +57,7 @@ class PartOptions:
             used = {glob for matches in self._matches.values() for glob in matches[flag]}
             matching((glob for glob in globs if glob not in used), (), flag)
 
-    def run(self, model: str, job: Callable[[Options], Result]) -> Result:
+    def run[Result](self, model: str, job: Callable[[Options], Result]) -> Result:
         """Do the job with the model's own options, less the samples that it refuses."""
         offered = dict(enumerate(self._options.checks.inputs))
         while True:

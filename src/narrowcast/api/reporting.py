@@ -23,7 +23,7 @@ class ReportFile(Struct, frozen=True):
     overwrite: bool = False
 
     @classmethod
-    def at(cls, path: PathLike | None, protected: Iterable[Path], overwrite: bool) -> "ReportFile":
+    def at(cls, path: PathLike | None, protected: Iterable[Path], overwrite: bool) -> ReportFile:
         if path is None:
             return cls(None)
         path, protected = path_of(path, "the report"), tuple(protected)
@@ -38,7 +38,7 @@ class ReportFile(Struct, frozen=True):
     def is_page(self) -> bool:
         return self.path is not None and self.path.suffix.lower() == ".html"
 
-    def write(self, result: "Report | Comparison | Inspection") -> None:
+    def write(self, result: Report | Comparison | Inspection) -> None:
         if self.path is None:
             return
         if self.is_page:

@@ -16,7 +16,7 @@ from narrowcast.numeric.formats import FLOAT16, FLOAT64
 from narrowcast.numeric.modes import Mode
 from narrowcast.options import Checks, Options
 from narrowcast.planning.representability import ALLOWED_ROUNDOFFS
-from narrowcast.reasons import Kind
+from narrowcast.reasons import ReasonKind
 from narrowcast.results import Comparison, Difference
 from narrowcast.storage.parts import Part, share
 from narrowcast.storage.stream import measure
@@ -59,13 +59,13 @@ L2 = Measure("relative L2 error")
 EACH = Measure("worst relative error of one value", _worst_relative, max)
 EXACT = EACH._replace(tolerance=1e-6)  # a few roundings in float32
 SPREAD = Measure("error relative to the spread of the values", _centered)
-MEASURES: dict[Kind, Measure] = {
+MEASURES: dict[ReasonKind, Measure] = {
     **dict.fromkeys((Role.FREQUENCIES, Role.SCHEDULE, Role.TABLE, Role.DECAY), EXACT),
     **dict.fromkeys((Role.VARIANCE, Role.OPTIMIZER), EACH),
     **dict.fromkeys((Role.ROUTER_BIAS, Role.LEVEL), SPREAD),
 }
 
-Pair = tuple[Tensor, Tensor]
+type Pair = tuple[Tensor, Tensor]
 
 
 def compare_tensors(

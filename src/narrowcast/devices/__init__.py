@@ -18,7 +18,7 @@ class Device(Struct, frozen=True):
     # Operators' type parameters that must be float32, although the kernel's entry allows more
     float32_only: frozenset[tuple[str, str]] = frozenset()
     faulty: frozenset[str] = frozenset()  # `operator` or `operator:mode`, unusable in 16 bits
-    also: tuple["Device", ...] = ()  # other devices on which a result must at least run
+    also: tuple[Device, ...] = ()  # other devices on which a result must at least run
 
     def has_kernel(self, domain: str, op: str, version: int, binding: Binding = ()) -> bool:
         """`version` is that of the operator's schema. Variables left out may take any type."""

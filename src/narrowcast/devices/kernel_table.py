@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from narrowcast.numeric.formats import Format
 
-Binding = Iterable[tuple[str, Format]]  # a format for each of the schema's type variables
+type Binding = Iterable[tuple[str, Format]]  # a format for each of the schema's type variables
 
 
 class Kernel(Struct, frozen=True):

@@ -10,10 +10,10 @@ if TYPE_CHECKING:
 
 
 class FormatModule(Protocol):
-    def convert(self, source: Path, destination: Path, options: "Options") -> "Report":
+    def convert(self, source: Path, destination: Path, options: Options) -> Report:
         """Write the result through `storage.output.staged`, and say what was done."""
 
-    def tensors(self, source: Path, options: "Options") -> "list[Tensor]":
+    def tensors(self, source: Path, options: Options) -> list[Tensor]:
         """The stored tensors, not yet read, for `inspect` and `compare`."""
 
     def files(self, source: Path) -> list[Path]:

@@ -84,10 +84,10 @@ class TypeVariable(_Linked):
     target: Format
     parameter: str = ""
     pin: Reason | None = None  # why the file format allows no change
-    node: "Node | None" = None
-    value: "Value | None" = None  # of a tensor, an input or an output
+    node: Node | None = None
+    value: Value | None = None  # of a tensor, an input or an output
     only_type: bool = False  # the specification allows nothing but the source format here
-    leader: "TypeVariable | None" = None
+    leader: TypeVariable | None = None
 
     @property
     def tensor(self) -> Tensor | None:
@@ -99,7 +99,7 @@ class TypeVariable(_Linked):
         return self.tensor.count if self.tensor else 0
 
     @property
-    def root(self) -> "TypeVariable":
+    def root(self) -> TypeVariable:
         """The variable that stands for all that are tied to this one."""
         variable = self
         while variable.leader:
@@ -113,11 +113,11 @@ class Value(_Linked):
     format: Format | None  # of its elements; None for booleans, strings and unknown types
     size: int = 1  # elements, roughly; weighs the cost of a Cast
     variable: TypeVariable | None = None  # decides the format that it is produced or stored in
-    node: "Node | None" = None  # None for inputs and stored tensors
+    node: Node | None = None  # None for inputs and stored tensors
     tensor: Tensor | None = None
     holder: tuple[str, str] | None = None  # name and operator of a node that only holds the tensor
     shape: tuple[int | None, ...] | None = None
-    uses: list["Port"] = []
+    uses: list[Port] = []
     boolean: bool = False
     safe: bool = False  # a rewrite has made it fit 16 bits, so the static rules' hazards end here
     scope: int = 0  # the number of the body that defines it; 0 is the main graph
@@ -134,7 +134,7 @@ class Port(_Linked):
     value: Value
     variable: TypeVariable | None  # None: takes the value in whatever format it has
     use: Use = Use.DATA
-    node: "Node | None" = None  # None for an output of the model
+    node: Node | None = None  # None for an output of the model
 
 
 class Schema(NamedTuple):

@@ -76,7 +76,7 @@ def cast(
     return result if values is x or not is_torch(x) else to_torch(result, conversion.target)
 
 
-def _cast_into(out: Array, values: Array, conversion: "Conversion", key: int) -> None:
+def _cast_into(out: Array, values: Array, conversion: Conversion, key: int) -> None:
     result = np.empty_like(values, conversion.dtype) if np.may_share_memory(values, out) else out
     plain = values.flags.c_contiguous and result.flags.c_contiguous and result.dtype.isnative
     run = conversion.flat if plain and conversion.native else conversion.strided

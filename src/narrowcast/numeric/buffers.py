@@ -1,6 +1,6 @@
 """Conversion of raw little-endian buffers, for callers that stream files."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -10,7 +10,7 @@ from narrowcast.numeric.kernels import converter, stream_key
 from narrowcast.numeric.modes import Mode
 from narrowcast.numeric.operands import address
 
-Buffer: TypeAlias = bytes | bytearray | memoryview | npt.NDArray[Any]
+type Buffer = bytes | bytearray | memoryview | npt.NDArray[Any]
 
 
 def convert_buffer(

@@ -11,7 +11,7 @@ from narrowcast.errors import UsageError
 
 # ieee: infinities and NaNs. fn: no infinity, all ones is NaN. fnuz: negative zero is the NaN.
 # finite: every pattern is a number.
-Specials = Literal["ieee", "fn", "fnuz", "finite"]
+type Specials = Literal["ieee", "fn", "fnuz", "finite"]
 
 
 class Format(Struct, frozen=True, eq=False, dict=True):

@@ -45,7 +45,7 @@ class Kernel:
         # Takes two addresses, a count and a key, and counts the overflows. Compiling replaces it.
         self.convert: Callable[[int, int, int, int], int] = self._convert
 
-    def compiled(self) -> "Compiled":
+    def compiled(self) -> Compiled:
         if self._compiled:
             return self._compiled
         with building:
@@ -64,7 +64,7 @@ class Kernel:
     def _convert(self, source: int, destination: int, count: int, key: int) -> int:
         return self._for(count).convert(source, destination, count, key)
 
-    def _for(self, values: int) -> "Compiled | Interpreted":
+    def _for(self, values: int) -> Compiled | Interpreted:
         self._work += values + CALL_COST
         if self._compiled or values >= LONG_RUN or self._work > INTERPRETED_WORK:
             return self.compiled()

@@ -10,7 +10,7 @@ import numpy.typing as npt
 from narrowcast.errors import InputError
 from narrowcast.numeric.formats import BY_NAME, Format
 
-Array = npt.NDArray[Any]
+type Array = npt.NDArray[Any]
 
 # NumPy's C ABI puts the data pointer straight after the object's header.
 DATA_OFFSET = object.__basicsize__

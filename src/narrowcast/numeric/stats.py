@@ -42,7 +42,7 @@ class RoundingStats(Struct):
         fraction, exponent = math.frexp(math.sqrt(self.squared_error / self.squared_norm))
         return math.ldexp(round(fraction * 2**ERROR_BITS), exponent - ERROR_BITS)
 
-    def __add__(self, other: "RoundingStats") -> "RoundingStats":
+    def __add__(self, other: RoundingStats) -> RoundingStats:
         ranged = [stats for stats in (self, other) if stats.count > stats.nonfinite] or [self]
         return RoundingStats(
             self.count + other.count,

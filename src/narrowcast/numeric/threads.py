@@ -20,8 +20,7 @@ BURST_SECONDS = 1e-4  # calls this close together keep workers awake, and are wo
 @cache
 def core_count() -> int:
     """How many threads are worth running."""
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, MAX_THREADS)
+    return min(os.process_cpu_count() or 1, MAX_THREADS)
 
 
 class ThreadPool:

@@ -28,7 +28,7 @@ from narrowcast.storage.progress import Progress, silent
 from narrowcast.storage.stream import measure
 from narrowcast.storage.tensor import Tensor
 
-Pin = tuple[TypeVariable | None, Reason]
+type Pin = tuple[TypeVariable | None, Reason]
 
 HIGH_FREQUENCY = 16
 MOST_FEATURES = 4096  # a longer constant is a weight, not one number for each feature

@@ -12,8 +12,8 @@ from narrowcast.ir.traversal import is_float
 from narrowcast.storage.stream import measure
 from narrowcast.storage.tensor import Tensor
 
-Interval = tuple[float, float]
-Numbers = frozenset[Interval]  # their union. A mask is mostly two points: zero, and a far one.
+type Interval = tuple[float, float]
+type Numbers = frozenset[Interval]  # their union. A mask is mostly two points: zero, and a far one.
 
 ANY: Numbers = frozenset({(-math.inf, math.inf)})
 ZERO: Numbers = frozenset({(0.0, 0.0)})

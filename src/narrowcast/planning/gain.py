@@ -6,12 +6,12 @@ from narrowcast.ir.graph import TypeVariable, Value
 from narrowcast.planning.plan import Plan, is_heavy
 from narrowcast.planning.planner import SMALL_INLINE
 from narrowcast.planning.representability import ALMOST_NOTHING
-from narrowcast.reasons import Kind, Reason, Why
+from narrowcast.reasons import Reason, ReasonKind, Why
 
 # With fewer weights there is no size to lose, and only a verdict of "verified" could mislead.
 FEWEST_WEIGHTS = 1 << 16
 ASKED_FOR = (Why.KEEP, Why.KEEP_OP)
-ADVICE: dict[Kind, str] = {
+ADVICE: dict[ReasonKind, str] = {
     Why.OVERFLOW: "try --to bfloat16, which has more range",
     Why.UNDERFLOW: "try --to bfloat16, which has more range",
     Why.TOLERANCE: "raise --tolerance",

@@ -18,7 +18,7 @@ from narrowcast.options import Overrides, matching
 from narrowcast.reasons import Reason, Why
 from narrowcast.results import Decision
 
-Pins = dict[TypeVariable, Reason]  # by root
+type Pins = dict[TypeVariable, Reason]  # by root
 
 
 class Resolved(NamedTuple):

@@ -14,7 +14,7 @@ from narrowcast.ir.graph import Graph, Node, Role, Value
 from narrowcast.ir.traversal import CARRIERS
 from narrowcast.numeric.formats import FLOAT16
 
-Polynomial = dict[tuple[int, int], float]  # coefficients, by the powers of two variables
+type Polynomial = dict[tuple[int, int], float]  # coefficients, by the powers of two variables
 
 DEEPEST = 8  # nodes in a row that one polynomial may take
 SATURATED = 20  # from here on, Tanh, Sigmoid and Erf are at their limits in float32

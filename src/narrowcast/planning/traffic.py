@@ -11,7 +11,9 @@ from narrowcast.ir.graph import Graph, Node, Role, TypeVariable, Value
 from narrowcast.ir.traversal import is_float
 from narrowcast.planning.plan import Plan
 
-Sizes = Mapping[Value, int]  # elements at realistic sizes; `Value.size` stands in for the missing
+type Sizes = Mapping[
+    Value, int
+]  # elements at realistic sizes; `Value.size` stands in for the missing
 
 # These give a buffer another shape or name, or read only its shape.
 VIEWS = frozenset(

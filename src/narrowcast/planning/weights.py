@@ -19,7 +19,7 @@ from narrowcast.numeric.stats import RoundingStats
 from narrowcast.options import Overrides, Policy
 from narrowcast.planning.overrides import resolve
 from narrowcast.planning.representability import NEAREST, mode_of, overflows, why_unrepresentable
-from narrowcast.reasons import Kind, Reason, Why
+from narrowcast.reasons import Reason, ReasonKind, Why
 from narrowcast.results import Decision
 from narrowcast.storage.pieces import Converted, Piece, unchanged
 from narrowcast.storage.progress import Progress
@@ -27,10 +27,13 @@ from narrowcast.storage.stream import measure, scan
 from narrowcast.storage.tensor import Tensor
 
 MAX_NAMES_IN_NOTE = 3
-FORCED: dict[Kind, Kind] = {Why.UNDERFLOW: Why.FORCED_UNDERFLOW, Why.INEXACT: Why.FORCED_INEXACT}
+FORCED: dict[ReasonKind, ReasonKind] = {
+    Why.UNDERFLOW: Why.FORCED_UNDERFLOW,
+    Why.INEXACT: Why.FORCED_INEXACT,
+}
 DAMAGE = {*FORCED.values(), Why.FORCED_OVERFLOW, Why.ALLOWED_OVERFLOW, Why.CLAMPED}
 
-Operator = tuple[str, str, Sequence[str]]  # its name, its type, and the names of its weights
+type Operator = tuple[str, str, Sequence[str]]  # its name, its type, and the names of its weights
 
 
 class WeightPlan(Struct, frozen=True):
@@ -54,7 +57,7 @@ class Constraints(Struct, frozen=True):
         """The format that the tensor gets if its values allow."""
         return None if tensor.name in self.pins else self.policy.target_of(tensor.format)
 
-    def pinning(self, rules: Mapping[str, Reason]) -> "Constraints":
+    def pinning(self, rules: Mapping[str, Reason]) -> Constraints:
         """With the pins of further rules, which give way to --force as all rules do."""
         more = {name: reason for name, reason in rules.items() if name not in self.forced}
         return replace(self, pins={**more, **self.pins}) if more else self

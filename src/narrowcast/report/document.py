@@ -29,7 +29,7 @@ SETTING_TYPES = {
 }
 
 
-def document(result: "Report | Comparison | Inspection") -> str:
+def document(result: Report | Comparison | Inspection) -> str:
     """Strict JSON: infinities and NaNs are the strings "inf", "-inf" and "nan"."""
     head = {"version": VERSION, "kind": type(result).__name__.lower()}
     return json.dumps(head | _plain(result), indent=1, allow_nan=False) + "\n"

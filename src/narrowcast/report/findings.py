@@ -16,7 +16,7 @@ from narrowcast.reasons import Why
 from narrowcast.report.text import counted, percent, size
 from narrowcast.results import Comparison, Decision, Difference, ProviderRun, Report, Verification
 
-Tone = Literal["good", "unsure", "bad", "plain"]
+type Tone = Literal["good", "unsure", "bad", "plain"]
 
 GOOD_SHARE = 0.75  # of the stored bytes: with less converted, a verified result is still poor
 GOOD_COMPUTE_SHARE = 0.5  # the same, of the MatMul-like nodes

@@ -212,7 +212,7 @@ def write_members(
         file.write(directory + END.pack(END_MARK, count, count, size, min(start, SEE_ZIP64)))
 
 
-Planned = list[tuple[_Entry, Sequence[Piece]]]
+type Planned = list[tuple[_Entry, Sequence[Piece]]]
 
 
 def _write_in_place(path: Path, members: Planned, alignment: int, progress: Progress) -> int:

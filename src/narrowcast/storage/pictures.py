@@ -12,8 +12,8 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from narrowcast.errors import InputError, NarrowcastError
 
-Picture = Path | Image.Image
-Size = tuple[int | None, int | None]  # height and width; None keeps the picture's own
+type Picture = Path | Image.Image
+type Size = tuple[int | None, int | None]  # height and width; None keeps the picture's own
 
 MAX_LEVEL = 255
 DEEP_WHITE = {"I": 65535, "F": 1}  # by the first letter of the modes that have more than 8 bits
@@ -117,7 +117,7 @@ def _deep_pixels(
 
     def plane(values: npt.NDArray[Any], blank: float) -> npt.NDArray[Any]:
         framed = _framed(Image.fromarray(values.astype(np.float32)), framing, blank)
-        return np.asarray(framed.clip(0, white), np.float64) * MAX_LEVEL / white
+        return np.asarray(framed.clip(0, white).astype(np.float64) * MAX_LEVEL / white)
 
     clear = grey == picture.info.get("transparency", -1)
     blanks = np.atleast_1d(_blank(framing)) * white / MAX_LEVEL

@@ -66,7 +66,7 @@ class Reserved(Struct, eq=False):
     place: Extent = Extent(Path(), 0, 0)
 
 
-Piece = bytes | memoryview | Extent | Tensor | Converted | Reserved
+type Piece = bytes | memoryview | Extent | Tensor | Converted | Reserved
 
 
 def overflow_error(tensor: Tensor, target: Format) -> RangeError:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-Progress = Callable[[str, int, int], None]  # stage, work done, work in all
+type Progress = Callable[[str, int, int], None]  # stage, work done, work in all
 
 
 def silent(stage: str, done: int, total: int) -> None:

@@ -13,7 +13,7 @@ from narrowcast.storage import STAGING_PREFIX
 from narrowcast.storage.folders import is_weights
 from narrowcast.storage.permissions import restrict
 
-Move = tuple[Path, Path]  # a finished output, and its place
+type Move = tuple[Path, Path]  # a finished output, and its place
 
 RENAME_EXCHANGE = 2  # on macOS too, as RENAME_SWAP
 INDEX = ".index.json"  # of a model's shards

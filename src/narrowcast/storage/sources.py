@@ -13,7 +13,7 @@ from pathlib import Path
 from narrowcast.errors import SourceChangedError
 from narrowcast.storage import STAGING_PREFIX
 
-Stamp = tuple[int, ...] | None
+type Stamp = tuple[int, ...] | None
 
 _noted: ContextVar[dict[Path, Stamp]] = ContextVar("noted")
 
@@ -58,7 +58,7 @@ def settle() -> None:
 def _stamp(path: Path) -> Stamp:
     try:
         status = path.stat()
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return None
     identity = status.st_dev, status.st_ino
     if stat.S_ISDIR(status.st_mode):  # its times change with any neighbour's temporary file

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -20,10 +19,8 @@ from narrowcast.storage.tensor import Extent, Tensor
 from narrowcast.storage.tiles import TileWriter, read_run, read_tile
 from narrowcast.storage.workers import Workspace
 
-Result = TypeVar("Result")
 
-
-def scan(
+def scan[Result](
     tensors: Sequence[Tensor],
     visit: Callable[[int, memoryview], Result],
     progress: Progress = silent,

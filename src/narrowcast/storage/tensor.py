@@ -18,7 +18,7 @@ from narrowcast.numeric.formats import Format
 if TYPE_CHECKING:
     from narrowcast.storage.workers import Workspace
 
-Array = npt.NDArray[Any]
+type Array = npt.NDArray[Any]
 MAX_RANK = 64  # NumPy's limit
 
 NUMPY_TYPES = ("bool", "complex64", "complex128")  # without a format, but readable
@@ -45,16 +45,16 @@ def source_changed(path: Path) -> SourceChangedError:
 class Computed:  # not an ABC, whose `isinstance` is slow for files of 100,000 tensors
     """Float32 values that are decoded from codes and scales whenever they are read."""
 
-    origin: "Tensor"  # the codes
+    origin: Tensor  # the codes
     encoding: Encoding
     size: int  # bytes, once decoded
     stored_bytes: int  # of the codes and their scales
 
-    def read_into(self, space: "Workspace", out: memoryview, start: int) -> None:
+    def read_into(self, space: Workspace, out: memoryview, start: int) -> None:
         """Fill `out` with the bytes from `start` on."""
         raise NotImplementedError
 
-    def read_box(self, space: "Workspace", out: memoryview, box: tuple[slice, ...]) -> None:
+    def read_box(self, space: Workspace, out: memoryview, box: tuple[slice, ...]) -> None:
         """Fill `out` with a box of the values, whose axes are given as they are stored."""
         raise NotImplementedError
 
@@ -105,7 +105,7 @@ class Tensor(Struct, frozen=True):
     def stored_axes(self) -> Sequence[int]:
         return self.order or range(len(self.shape))
 
-    def transposed(self, axes: Sequence[int]) -> "Tensor":
+    def transposed(self, axes: Sequence[int]) -> Tensor:
         """The same data seen with permuted axes, as by `np.transpose`."""
         shape = tuple(self.shape[axis] for axis in axes)
         order = tuple(axes.index(axis) for axis in self.stored_axes)
@@ -122,7 +122,7 @@ class Tensor(Struct, frozen=True):
         if self.big_endian:
             values.byteswap(inplace=True)
         stored = values.reshape([self.shape[axis] for axis in self.stored_axes])
-        return stored.transpose(np.argsort(self.order)).copy() if self.order else stored
+        return stored.transpose(np.argsort(self.order).tolist()).copy() if self.order else stored
 
     def raw(self) -> Array:
         """The bytes in their stored order.

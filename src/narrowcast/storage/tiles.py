@@ -10,7 +10,7 @@ from narrowcast.numeric.threads import core_count
 from narrowcast.storage.tensor import Array, Computed, Extent, Tensor
 from narrowcast.storage.workers import Workspace, run
 
-Box = tuple[slice, ...]
+type Box = tuple[slice, ...]
 
 CHUNK = 1 << 18  # elements: a chunk and its result stay in the processor's cache
 LARGEST_TILE = 1 << 20
@@ -83,7 +83,7 @@ class TileWriter:
         size = max(IN_FLIGHT // core_count(), LARGEST_TILE)
         tile, band = _sides(shape, [tensor.order], size), _sides(shape, [in_order], 2 * size)
         direct = _run(shape, self._tile, in_order)[0]
-        if direct < LONG_RUN and math.prod(map(min, tile, band)) > 4 * direct:
+        if direct < LONG_RUN and math.prod(map(min, tile, band, strict=False)) > 4 * direct:
             self._tile, self._band = tile, band
 
     def boxes(self) -> Iterator[Box]:
@@ -172,7 +172,7 @@ def read_tile(space: Workspace, tensor: Tensor, box: Box) -> memoryview:
         slabs = _grid(shape, sides, stored_box)
     for slab in slabs:
         place = _inside(slab, stored_box)
-        values = _read_stored(space, tensor, shape, slab).transpose(back)
+        values = _read_stored(space, tensor, shape, slab).transpose(back.tolist())
         _gather(out[tuple(place[axis] for axis in back)].squeeze(), values.squeeze())
     return tile
 

@@ -7,14 +7,12 @@ from contextlib import closing, suppress
 from io import BufferedRandom
 from itertools import chain, islice
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import cast
 
 import numpy as np
 
 from narrowcast.numeric.threads import core_count
 from narrowcast.storage.tensor import Extent, source_changed
-
-Job = TypeVar("Job")
 
 MAX_OPEN_FILES = 4  # for each thread: a model may have thousands of data files
 SMALL_BUFFER = 512  # buffered files retry short reads and writes; larger ones would read ahead
@@ -65,7 +63,7 @@ class Workspace:
             self._files.popitem()[1].close()
 
 
-def run(
+def run[Job](
     jobs: Iterable[Job],
     work: Callable[[Workspace, Job], int],
     report: Callable[[int], None] = lambda done: None,

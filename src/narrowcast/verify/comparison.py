@@ -12,7 +12,7 @@ from narrowcast.results import Comparison, TracePoint
 from narrowcast.verify.evidence import Evidence, gather
 from narrowcast.verify.judge import Judge
 from narrowcast.verify.measures import worst_by_name
-from narrowcast.verify.runner import Call, Runner, Way
+from narrowcast.verify.runner import Call, RunMode, Runner
 from narrowcast.verify.trials import local_error, replay
 from narrowcast.verify.workloads.episodes import CannotRun, Result, Step
 
@@ -27,7 +27,7 @@ def compare(first: Runner, second: Runner, options: Options) -> Comparison:
     formats = [value.format for side in (first, second) for value in side.graph.values()]
     wide = all(p.value.format.bits > 16 for p in second.graph.outputs if p.value.format)
     judge = Judge(first, evidence.episodes, checks, checks.tolerance_for(formats), wide=wide)
-    plan, way = as_it_is(second.graph), Way.PROVIDER if checks.provider else Way.EMULATED
+    plan, way = as_it_is(second.graph), RunMode.PROVIDER if checks.provider else RunMode.EMULATED
     followed = _outline(first) == _outline(second)
 
     def program(calls: Sequence[Call]) -> list[Result]:
@@ -36,7 +36,7 @@ def compare(first: Runner, second: Runner, options: Options) -> Comparison:
 
     try:
         loaded = second.load(plan, way)
-        runs = list(map(judge, evidence.episodes, replay(program, evidence.episodes)))
+        runs = list(map(judge, evidence.episodes, replay(program, evidence.episodes), strict=False))
     except CannotRun as cause:
         raise InputError(
             f"{_name(second)} does not run: {cause}; "
@@ -87,7 +87,7 @@ def _trace(
     call = Call(step.feeds, step.result if followed else None)
     try:
         want, got = (
-            side.load(as_it_is(side.graph), Way.EMULATED, sampled=True)([call])[0].samples
+            side.load(as_it_is(side.graph), RunMode.EMULATED, sampled=True)([call])[0].samples
             for side in (first, second)
         )
     except CannotRun:

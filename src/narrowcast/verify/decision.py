@@ -21,7 +21,7 @@ WAYS_OUT = "give --inputs, or use --weights-only, or --no-verify for the static 
 def decide(
     graph: Graph,
     options: Options,
-    open_runner: "Callable[[], Runner]",
+    open_runner: Callable[[], Runner],
     rewriter: Rewriter | None = None,
 ) -> Outcome:
     """Plan by the rules and by runs of the model. The outcome says whether to write the result."""

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import numpy.typing as npt
 
-Vector = npt.NDArray[np.float64]
+type Vector = npt.NDArray[np.float64]
 
 # Variances of the logarithm: shared by all, by a kind, by neighbours, and a layer's own
 SHARED, KIND, NEARBY, OWN = 4, 2, 1.5, 1

@@ -11,7 +11,7 @@ from narrowcast.ir.graph import Graph
 from narrowcast.options import Sample
 from narrowcast.planning.analysis import Range
 from narrowcast.storage.progress import Progress
-from narrowcast.verify.runner import Runner, Way
+from narrowcast.verify.runner import RunMode, Runner
 from narrowcast.verify.trials import Trial
 from narrowcast.verify.workloads.episodes import CannotRun, Episode, holds_floats
 from narrowcast.verify.workloads.recording import record
@@ -65,15 +65,15 @@ class Evidence(Struct, frozen=True):
                 sizes[key] = round(size * growth.to_usual**exponent) or sizes.get(key, 0)
         return sizes
 
-    def trials(self, way: Way, gross: float = math.inf) -> list[Trial]:
+    def trials(self, way: RunMode, gross: float = math.inf) -> list[Trial]:
         """Emulation gets every episode that is worth its time. The other ways get spot checks.
 
         Under 16-bit sums, only an error of `gross` times the tolerance counts.
         """
         episodes = [e for e in self.episodes if e.origin != "stress" or e.work <= CHEAP_WORK]
-        if way is Way.PLAIN:
+        if way is RunMode.PLAIN:
             return [Trial(e, way) for e in _within(SPOT_WORK, list(map(_ends, self.binding)))]
-        if way is Way.NARROW_SUMS:
+        if way is RunMode.NARROW_SUMS:
             episodes = _within(SPOT_WORK, [replace(e, steps=e.steps[:2]) for e in episodes])
             return [
                 Trial(e, way, math.inf if e.origin == "stress" else gross, False) for e in episodes

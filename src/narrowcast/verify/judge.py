@@ -17,7 +17,9 @@ LONG_EPISODE = 32  # steps; the last quarter of these is judged alone too, to sh
 EMPTY = 0.1  # of an output's usual level; below it, an answer to a synthetic input says nothing
 NEAR_TIE = 0.5  # times the tolerance, in standard deviations of the scores
 
-Pair = tuple[Mapping[str, Any], Mapping[str, Any]]  # values of the judged model and of the original
+type Pair = tuple[
+    Mapping[str, Any], Mapping[str, Any]
+]  # values of the judged model and of the original
 
 
 class Judge:

@@ -19,7 +19,7 @@ from narrowcast.planning.analysis import Origin
 from narrowcast.planning.plan import Plan, is_heavy
 from narrowcast.planning.planner import Planner
 from narrowcast.verify.estimates import Estimates, Vector
-from narrowcast.verify.runner import Way
+from narrowcast.verify.runner import RunMode
 from narrowcast.verify.search import GOOD_ENOUGH, MARGIN, REASON, Search
 
 FEW_LAYERS, MOST_LAYERS = 5, 3000
@@ -30,7 +30,7 @@ CAUTION = 0.85  # the share of the allowed energy that a choice may use
 SPLIT_COST = 0.4  # of the cost of pinning
 UNSPLITTABLE = 0.05  # the share of a layer's energy that is not its product's
 CONVERTED, SPLIT, PINNED = range(3)
-Choices = npt.NDArray[np.intp]  # one of those for each layer
+type Choices = npt.NDArray[np.intp]  # one of those for each layer
 
 
 class Splits(NamedTuple):
@@ -48,7 +48,7 @@ class LayerSearch(Search):
     def _searched(self) -> Plan:
         self._begin_round(self.start, 1)
         sums = "MatMul" in DEVICES[self.planner.policy.device].narrow_sums
-        layers = self._layers() if sums or self._focus.way is Way.PROVIDER else []
+        layers = self._layers() if sums or self._focus.way is RunMode.PROVIDER else []
         total = self._excess(self.start, self._focus)
         if not 0 < len(layers) <= MOST_LAYERS or total > GROSS:
             return super()._searched()

@@ -81,7 +81,7 @@ def own(measure: Measure, got: Mapping[str, Any], expected: Mapping[str, Any]) -
     figure = measure(expected, got)
     try:
         error = float(figure)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise InputError(f"measure= must return one number, not {type(figure).__name__}") from None
     return Difference(
         "all outputs", math.inf if math.isnan(error) else error, measure="your measure"

@@ -27,7 +27,7 @@ class Variant(NamedTuple):
     notes: Sequence[str] = ()
     # Into how many parts the search may split each contraction, and the graph with some split
     parts: Callable[[], Mapping[str, int]] = dict
-    split: Callable[[Mapping[str, int]], "Variant"] | None = None
+    split: Callable[[Mapping[str, int]], Variant] | None = None
 
     def by_value(self) -> dict[Value, Range]:
         values = self.graph.values() if self.ranges else ()
@@ -39,7 +39,7 @@ class Variant(NamedTuple):
         return Planner(analysis, self.rewrites)
 
 
-Rewriter = Callable[[Mapping[str, Range]], Variant]
+type Rewriter = Callable[[Mapping[str, Range]], Variant]
 
 
 class Outcome(Struct, frozen=True):
@@ -51,11 +51,11 @@ class Outcome(Struct, frozen=True):
     refusal: ResultError | None = None
     writable: bool = True
 
-    def refused(self, refusal: ResultError, *, writable: bool = False) -> "Outcome":
+    def refused(self, refusal: ResultError, *, writable: bool = False) -> Outcome:
         failed = replace(self.verification, status="failed", reason=str(refusal))
         return replace(self, verification=failed, refusal=refusal, writable=writable)
 
-    def if_it_gains(self) -> "Outcome":
+    def if_it_gains(self) -> Outcome:
         """Refused if the result would be as large as the original."""
         verification = self.verification
         if not (found := why_no_gain(self.plan, verified=verification.status == "passed")):

@@ -23,7 +23,7 @@ from narrowcast.storage.tensor import Array
 from narrowcast.verify import measures
 from narrowcast.verify.measures import relative_error, score_error
 
-Outputs = Mapping[str, Any]
+type Outputs = Mapping[str, Any]
 
 SMALLEST_VOCABULARY = 1000
 SHORTEST_SOUND = 4096  # samples
@@ -38,7 +38,7 @@ STATE_ALLOWANCE = 3
 DISCARDED_ALLOWANCE = 30
 
 
-class Kind(Struct, frozen=True):
+class OutputKind(Struct, frozen=True):
     """A kind of output. Its error is the larger of its own and the relative L2 error."""
 
     measure: str  # in words, for the report
@@ -54,7 +54,7 @@ class Kind(Struct, frozen=True):
             return found
         try:
             own = self.error(name, got, expected, least) if self.error else 0
-        except (ValueError, IndexError):  # this call's outputs are not like the others
+        except ValueError, IndexError:  # this call's outputs are not like the others
             return found
         if math.isnan(own):  # the reference itself holds NaN
             return found
@@ -62,31 +62,33 @@ class Kind(Struct, frozen=True):
         return replace(found, error=error, centered_error=None, measure=self.measure)
 
 
-FEATURES = Kind("relative L2 error")
-LOGITS = Kind("relative L2 error", classes=True)
-STATE = Kind("relative L2 error of state, divided by 3", allowance=STATE_ALLOWANCE)
-TOKENS = Kind(
+FEATURES = OutputKind("relative L2 error")
+LOGITS = OutputKind("relative L2 error", classes=True)
+STATE = OutputKind("relative L2 error of state, divided by 3", allowance=STATE_ALLOWANCE)
+TOKENS = OutputKind(
     "scaled root of the next-token divergence",
     lambda name, got, want, _: measures.token_error(got[name], want[name]),
     classes=True,
 )
-LABELS = Kind(
+LABELS = OutputKind(
     "wrong labels", lambda name, got, want, _: measures.label_error(got[name], want[name])
 )
-LEVEL = Kind(
+LEVEL = OutputKind(
     "error of the change", lambda name, got, want, _: measures.level_error(got[name], want[name])
 )
-SOUND = Kind(
+SOUND = OutputKind(
     "error of the spectrum",
     lambda name, got, want, least: measures.spectrum_error(got[name], want[name], least),
     math.inf,
 )
 
 
-def kinds(graph: Graph, seen: Sequence[Outputs], state: set[str], *, wide: bool) -> dict[str, Kind]:
+def kinds(
+    graph: Graph, seen: Sequence[Outputs], state: set[str], *, wide: bool
+) -> dict[str, OutputKind]:
     """`seen` are outputs of the original. `wide` says that results keep their outputs' types."""
     raw = downstream(filter(is_float, graph.inputs), is_plain)
-    found: dict[str, Kind] = {}
+    found: dict[str, OutputKind] = {}
     for value in (port.value for port in graph.outputs):
         arrays = [outputs[value.name] for outputs in seen]
         floats = all(isinstance(x, np.ndarray) and x.dtype.kind == "f" for x in arrays)
@@ -103,7 +105,7 @@ def kinds(graph: Graph, seen: Sequence[Outputs], state: set[str], *, wide: bool)
 
 def _kind(
     graph: Graph, value: Value, arrays: list[Array], raw: Mapping[Value, None], wide: bool
-) -> Kind:
+) -> OutputKind:
     behind = upstream([value], lambda node: node.role in CARRIERS)
     nodes = [v.node for v in behind if v.node]
     roles = {node.role for node in nodes} - CARRIERS
@@ -114,7 +116,7 @@ def _kind(
     if labelled and all(_is_whole(x).all() for x in arrays):
         return LABELS
     if roles & {Role.BOUNDED, Role.SOFTMAX} and all(_is_unit(x).all() for x in arrays):
-        return Kind(
+        return OutputKind(
             "error of the scores",
             lambda name, got, want, _: score_error(got[name], want[name], ranked=wide),
             math.inf,
@@ -164,7 +166,7 @@ def is_sound(values: Array, synthesised: bool = False) -> bool:
     return bool((smooth or synthesised) and wave.mean() ** 2 <= energy / wave.size / 4)
 
 
-def _table(arrays: list[Array], labelled: bool, wide: bool) -> Kind | None:
+def _table(arrays: list[Array], labelled: bool, wide: bool) -> OutputKind | None:
     """Rows such as box, score and class id, in which large columns would drown the others."""
     for axis in (-1, -2, 1):
         if any(x.ndim < 2 or x.shape[axis] != arrays[0].shape[axis] for x in arrays):
@@ -189,14 +191,14 @@ def _table(arrays: list[Array], labelled: bool, wide: bool) -> Kind | None:
             errors.append(score_error(have[:, scores], want[:, scores], ranked=wide))
         return max(errors)
 
-    return Kind("error of the worst column", error)
+    return OutputKind("error of the worst column", error)
 
 
 def _rows(values: Array, axis: int) -> Array:
     return np.moveaxis(values, axis, -1).reshape(-1, values.shape[axis])
 
 
-def detections(names: list[str], seen: Sequence[Outputs]) -> dict[str, Kind]:
+def detections(names: list[str], seen: Sequence[Outputs]) -> dict[str, OutputKind]:
     """Boxes and class scores for the same candidates, most of which the user discards."""
     arrays = {
         name: x
@@ -227,7 +229,7 @@ def _confidence(rows: Array) -> Callable[[Array], Array]:
     return lambda x: (1 + np.tanh(x.astype(np.float64) / 2)) / 2
 
 
-def _detection_kind(scores: str, confidence: Callable[[Array], Array]) -> Kind:
+def _detection_kind(scores: str, confidence: Callable[[Array], Array]) -> OutputKind:
     def error(name: str, got: Outputs, expected: Outputs, _: float) -> float:
         have, want = (confidence(_rows(side[scores], -1)) for side in (got, expected))
         found = np.maximum(have, want).max(1) >= FOUND
@@ -235,4 +237,4 @@ def _detection_kind(scores: str, confidence: Callable[[Array], Array]) -> Kind:
             return relative_error(have[found], want[found], 1)
         return relative_error(*(_rows(side[name], -1)[found] for side in (got, expected)))
 
-    return Kind("error of the detections", error, DISCARDED_ALLOWANCE)
+    return OutputKind("error of the detections", error, DISCARDED_ALLOWANCE)

@@ -16,7 +16,7 @@ from narrowcast.verify.workloads.episodes import Feeds, Original, Result
 ELEMENT_WORK = 10  # multiply-adds take about as long as writing one element
 
 
-class Way(Enum):
+class RunMode(Enum):
     """How a plan is run."""
 
     EMULATED = auto()  # rounding after every operator, and summing as the device does
@@ -56,19 +56,19 @@ class Call(NamedTuple):
 
 
 # Runs calls that do not depend on each other. Raises `CannotRun`.
-Program = Callable[[Sequence[Call]], list[Result]]
+type Program = Callable[[Sequence[Call]], list[Result]]
 
 
 class Runner(Original, Protocol):
-    method: str  # how `Way.EMULATED` runs a model, for reports
+    method: str  # how `RunMode.EMULATED` runs a model, for reports
 
     @property
     def choices(self) -> Sequence[Choice]: ...
 
-    def ways(self, plan: Plan) -> Sequence[Way]:
+    def ways(self, plan: Plan) -> Sequence[RunMode]:
         """Those that can run the plan here, `EMULATED` first."""
 
-    def load(self, plan: Plan, way: Way, *, sampled: bool = False) -> Program:
+    def load(self, plan: Plan, way: RunMode, *, sampled: bool = False) -> Program:
         """With `sampled`, results hold some elements of every inner value."""
 
     def on_provider(self, plan: Plan, feeds: Feeds, before: Self) -> ProviderRun | None:

@@ -14,17 +14,17 @@ from narrowcast.results import Difference
 from narrowcast.storage.tensor import Array
 from narrowcast.verify.judge import Judge
 from narrowcast.verify.measures import difference, worst_by_name
-from narrowcast.verify.runner import Call, Program, Runner, Way
+from narrowcast.verify.runner import Call, Program, RunMode, Runner
 from narrowcast.verify.workloads.episodes import CannotRun, Episode, Result
 
-REAL = (Way.PLAIN, Way.PROVIDER)  # not emulated
+REAL = (RunMode.PLAIN, RunMode.PROVIDER)  # not emulated
 
 
 class Trial(Struct, frozen=True, eq=False):
     """One episode, run in one way."""
 
     episode: Episode
-    way: Way = Way.EMULATED
+    way: RunMode = RunMode.EMULATED
     allowance: float = 1  # times the tolerance; if infinite, results need only stay finite
     binding: bool = True  # false if it only guides the search, and is no part of the verdict
 
@@ -82,14 +82,14 @@ class Trials:
 
     def measure(self, plan: Plan, trials: Sequence[Trial]) -> dict[Trial, list[Difference]]:
         known = self._known.setdefault((plan.graph, frozenset(plan.pins)), {})
-        for way in Way:
+        for way in RunMode:
             if missing := [t for t in trials if t.way is way and t not in known]:
                 known.update(zip(missing, self._run(plan, way, missing), strict=True))
         return known
 
     def local_errors(self, plan: Plan, trial: Trial) -> dict[Value, float]:
         """The relative error of inner values on the trial's last step, as far as they show."""
-        step, way = trial.episode.steps[-1], Way.EMULATED if trial.way in REAL else trial.way
+        step, way = trial.episode.steps[-1], RunMode.EMULATED if trial.way in REAL else trial.way
         call = Call(step.feeds, step.result)
         try:
             want, got = (
@@ -107,19 +107,23 @@ class Trials:
         most = max(map(self.judge.share, differences), default=0.0)
         return most / trial.allowance if trial.allowance < math.inf else 0.0
 
-    def _run(self, plan: Plan, way: Way, trials: list[Trial]) -> list[list[Difference]]:
+    def _run(self, plan: Plan, way: RunMode, trials: list[Trial]) -> list[list[Difference]]:
         try:
             runs = replay(self.runner.load(plan, way), [trial.episode for trial in trials])
         except CannotRun as error:
             if len(trials) > 1 and way not in REAL:  # perhaps only one of them fails
                 return [self._run(plan, way, [trial])[0] for trial in trials]
-            if way is Way.PLAIN and not self.baseline(trials):
+            if way is RunMode.PLAIN and not self.baseline(trials):
                 return [[] for _ in trials]  # the original does not run that way either
             name = plan.graph.outputs[0].value.name
             return [[Difference(name, math.inf, problem=f"does not run: {error}")]] * len(trials)
         found = [self.judge(trial.episode, run) for trial, run in zip(trials, runs, strict=True)]
         # The original's own run in that way may stray as far from the reference.
-        if way in REAL and max(map(self._share, trials, found)) > 0.5 and self.baseline(trials):
+        if (
+            way in REAL
+            and max(map(self._share, trials, found, strict=False)) > 0.5
+            and self.baseline(trials)
+        ):
             for index, trial, run in zip(count(), trials, runs):
                 again = self.judge(self._baselines[trial] or trial.episode, run)
                 found[index] = min(found[index], again, key=lambda d: self._share(trial, d))

@@ -20,7 +20,7 @@ from narrowcast.verify.evidence import Evidence, gather
 from narrowcast.verify.judge import Judge
 from narrowcast.verify.layer_search import LayerSearch, Splits
 from narrowcast.verify.outcome import Outcome, Rewriter, Variant
-from narrowcast.verify.runner import Runner, Way
+from narrowcast.verify.runner import RunMode, Runner
 from narrowcast.verify.search import MARGIN, REASON
 from narrowcast.verify.trials import Trial, Trials
 from narrowcast.verify.workloads.episodes import CannotRun
@@ -62,7 +62,7 @@ class _Verifier:
     ) -> None:
         self.options, self.runner, self.evidence = options, runner, evidence
         self.variant, self.planner = variant, variant.planner(options, measurer)
-        self.trials = Trials(runner, judge, evidence.trials(Way.EMULATED))
+        self.trials = Trials(runner, judge, evidence.trials(RunMode.EMULATED))
         self.search = LayerSearch(self.planner, self.trials, options.progress)
         if split := variant.split:
             self.search.splits = Splits(
@@ -77,7 +77,7 @@ class _Verifier:
 
     def outcome(self, original: Variant) -> Outcome:
         self.options.progress("Verifying", 0, 1)
-        real = [trial for trial in self.further if trial.way is Way.PROVIDER]
+        real = [trial for trial in self.further if trial.way is RunMode.PROVIDER]
         if real and not self.trials.baseline(real[:1]):
             raise CannotRun(f"the provider does not run the original: {self.trials.failure}")
         replayed = self.options.policy.overrides.plan is not None
@@ -89,7 +89,7 @@ class _Verifier:
             self.trials.active = [t for t in self.trials.active if t.binding] + lenient
             plan = self._repaired()
             notes.append("The tolerance holds on the given inputs, but not on synthetic ones.")
-        emulated = [trial for trial in self.binding if trial.way is Way.EMULATED]
+        emulated = [trial for trial in self.binding if trial.way is RunMode.EMULATED]
         if self.trials.error(plan, emulated) > 1:  # the other ways could not mend that
             self.binding, self.further = emulated, []
         passed = self.trials.error(plan, self.binding) <= 1
@@ -105,13 +105,13 @@ class _Verifier:
     def _measure_start(self) -> None:
         """The first plan mostly holds, so its plain run goes on beside the emulation."""
         start, trials = self.search.start, self.trials
-        plain = [trial for trial in self.further if trial.way is Way.PLAIN]
+        plain = [trial for trial in self.further if trial.way is RunMode.PLAIN]
         # The user's own measure may not be fit to be called from two threads.
         if plain and start.graph.stored_bytes <= OVERLAPPED_BYTES and not trials.judge.measure:
             with ThreadPoolExecutor(1) as thread:
                 running = thread.submit(trials.measure, start, plain)
                 if trials.error(start) <= MARGIN:
-                    trials.measure(start, [t for t in self.further if t.way is Way.NARROW_SUMS])
+                    trials.measure(start, [t for t in self.further if t.way is RunMode.NARROW_SUMS])
                 running.result()
 
     def _repaired(self) -> Plan:
@@ -129,7 +129,7 @@ class _Verifier:
                     return plan
                 continue
             trials.measure(plan, self.further)
-            limits = ((t, MARGIN if t.way is Way.PROVIDER else 1) for t in self.further)
+            limits = ((t, MARGIN if t.way is RunMode.PROVIDER else 1) for t in self.further)
             missed = [trial for trial, limit in limits if trials.error(plan, [trial]) > limit]
             if not (missed := [trial for trial in missed if trial not in self._tried]):
                 return plan
@@ -143,9 +143,9 @@ class _Verifier:
 
     def _verification(self, plan: Plan, passed: bool) -> Verification:
         trials, episodes = self.trials, self.evidence.binding
-        sums = [trial for trial in self.further if trial.way is Way.NARROW_SUMS]
+        sums = [trial for trial in self.further if trial.way is RunMode.NARROW_SUMS]
         sums = [trial for trial in sums if trial.episode.origin != "stress"]
-        worst = trials.worst(plan, [t for t in self.binding if t.way is Way.EMULATED])
+        worst = trials.worst(plan, [t for t in self.binding if t.way is RunMode.EMULATED])
         return Verification(
             "passed" if passed else "failed",
             inputs="given" if self.evidence.given else "made-up",

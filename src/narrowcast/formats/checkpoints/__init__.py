@@ -13,7 +13,7 @@ from narrowcast.formats.checkpoints.checkpoint import (
     prepared,
 )
 from narrowcast.formats.checkpoints.contents import SAFETENSORS
-from narrowcast.formats.checkpoints.folder import Model, Name, Shard, read_folder
+from narrowcast.formats.checkpoints.folder import Name, Shard, ShardedModel, read_folder
 from narrowcast.formats.checkpoints.layout import Layout
 from narrowcast.numeric.formats import FLOAT16, Format
 from narrowcast.options import Checks, Options
@@ -57,13 +57,13 @@ def files(source: Path) -> list[Path]:
     return [source / name for name in list_files(source)] if source.is_dir() else [source]
 
 
-def _models(source: Path, options: Options) -> list[Model]:
+def _models(source: Path, options: Options) -> list[ShardedModel]:
     if source.is_dir():
         return read_folder(source, options).models
-    return [Model([Shard(Name(), kinds.read(source, options))])]
+    return [ShardedModel([Shard(Name(), kinds.read(source, options))])]
 
 
-def _qualified(models: Iterable[Model]) -> list[Tensor]:
+def _qualified(models: Iterable[ShardedModel]) -> list[Tensor]:
     shards = (shard for model in models for shard in model.shards)
     return [tensor for shard in shards for tensor in shard.qualified(shard.contents.tensors)]
 
@@ -72,7 +72,7 @@ def _convert_file(source: Path, output: Path, options: Options, report: Report) 
     refuse_checks(options.checks)
     kind = kinds.kind_for(output, report.format)
     contents = kinds.read(source, options, output.parent, bundle=kind == SAFETENSORS)
-    model, held = Model([Shard(Name(), contents)]), contents.tensors
+    model, held = ShardedModel([Shard(Name(), contents)]), contents.tensors
     kinds.refuse_needless(source, held, options)
     model = prepared(model, options.policy)
     result = convert_models([model], {Name(): output}, options, output.parent)

@@ -18,9 +18,9 @@ from narrowcast.formats.checkpoints.conversion import Job, Outcome
 from narrowcast.formats.checkpoints.folder import (
     SHARD_NUMBER,
     Index,
-    Model,
     Name,
     Shard,
+    ShardedModel,
     read_folder,
     weight_files,
 )
@@ -55,12 +55,15 @@ class Result(Struct):
     configs: dict[Name | None, Config] = {}  # that describe their scales
 
 
-def prepared(model: Model, policy: Policy) -> Model:
+def prepared(model: ShardedModel, policy: Policy) -> ShardedModel:
     return model.dequantized() if policy.dequantize else model
 
 
 def convert_models(
-    models: Sequence[Model], outputs: Mapping[Name, Path | None], options: Options, scratch: Path
+    models: Sequence[ShardedModel],
+    outputs: Mapping[Name, Path | None],
+    options: Options,
+    scratch: Path,
 ) -> Result:
     """Write each shard to its place in `outputs`."""
     policy, layout, result = options.policy, Layout.parse(options.tensors.layout), Result()
@@ -94,7 +97,7 @@ def convert_models(
     return result
 
 
-def _encoder(model: Model, shares: list[Constraints], options: Options) -> "Encoder | None":
+def _encoder(model: ShardedModel, shares: list[Constraints], options: Options) -> Encoder | None:
     if not options.policy.scaled:
         return None
     from narrowcast.formats.checkpoints.scaled import encoder
@@ -111,7 +114,7 @@ def _encoder(model: Model, shares: list[Constraints], options: Options) -> "Enco
         raise type(error)(f"{model.shards[0].contents.path}: {error}") from None
 
 
-def _constraints(models: Sequence[Model], policy: Policy) -> Iterator[Constraints]:
+def _constraints(models: Sequence[ShardedModel], policy: Policy) -> Iterator[Constraints]:
     """Each shard's share of the constraints. A glob may give a name with its prefix or without."""
     shards = [shard for model in models for shard in model.shards]
     if len(shards) == 1 and not shards[0].prefix:
@@ -193,11 +196,11 @@ class FolderConversion:
             )
         return _overall(verdicts)
 
-    def _written(self, model: Model, config: Config) -> Model:
+    def _written(self, model: ShardedModel, config: Config) -> ShardedModel:
         with watching():  # on their own, since these files are no sources
             paths = {shard.name: self.output / self._renamed(shard.name) for shard in model.shards}
             shards = [Shard(name, kinds.read(path, Options())) for name, path in paths.items()]
-        return Model(shards, config)
+        return ShardedModel(shards, config)
 
     def _renamed(self, name: Name) -> Name:
         """A file's name must stay true of its format and of its type."""

@@ -14,7 +14,7 @@ NOT_THE_WEIGHTS = ("quant", "transformers.js")  # sections whose types describe 
 MAX_BYTES = 100_000_000
 MAX_NESTING = 64
 
-Config = dict[str, Any]
+type Config = dict[str, Any]
 
 
 def read_json(path: Path) -> dict[str, Any]:

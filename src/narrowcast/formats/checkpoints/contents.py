@@ -39,7 +39,7 @@ class Contents(Struct, frozen=True):
     metadata: Mapping[str, str] | None = None
     listing: tuple[str, ...] = ()  # the keys of a safetensors header, in its order
     deflated: frozenset[str] = frozenset()  # the tensors that an archive holds compressed
-    pickled: "Pickled | None" = None  # what surrounds the tensors of a PyTorch file
+    pickled: Pickled | None = None  # what surrounds the tensors of a PyTorch file
     ties: Sequence[Sequence[int]] = ()  # the indices of tensors that are views of one storage
     bundles: Mapping[str, Bundle] = {}  # by the name of a flat tensor
 

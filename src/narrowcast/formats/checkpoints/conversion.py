@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 SAMPLE = 1 << 14  # elements
 LARGE = 8 * SAMPLE
 
-Stats = dict[int, RoundingStats]  # by the index of a tensor
+type Stats = dict[int, RoundingStats]  # by the index of a tensor
 
 
 class Job(Struct, frozen=True):
@@ -53,7 +53,7 @@ class Job(Struct, frozen=True):
     kind: str  # of the output
     constraints: Constraints
     layout: Layout
-    encoder: "Encoder | None" = None  # for a scaled format
+    encoder: Encoder | None = None  # for a scaled format
     alone: bool = False  # its one tensor is all that there is to convert
 
 
@@ -106,8 +106,8 @@ def convert_file(job: Job, measuring: Progress, writing: Progress) -> Outcome:
 def _with_scaled(
     tensors: Sequence[Tensor],
     planned: list[Decision],
-    encoder: "Encoder | None",
-    encoded: Mapping[str, "Encoded"],
+    encoder: Encoder | None,
+    encoded: Mapping[str, Encoded],
 ) -> Iterator[Decision]:
     """Also the decisions on tensors that gained scales, lost them, or were denied them."""
     known, pins = {decision.name: decision for decision in planned}, encoder.pins if encoder else {}
@@ -232,7 +232,7 @@ def _notes(contents: Contents, pieces: list[Piece], kind: str) -> Iterator[str]:
     if voids := [tensor.name for tensor in contents.tensors if tensor.type_name == AMBIGUOUS]:
         yield f"Copied as they are: {listed(voids)}, with {AMBIGUITY}."
     if kind in (NPY, NPZ):
-        written = set(map(written_type, contents.tensors, pieces)) - {AMBIGUOUS}
+        written = set(map(written_type, contents.tensors, pieces, strict=False)) - {AMBIGUOUS}
         for name in sorted(str(type) for type in written if descr_of(type) == descr_of(AMBIGUOUS)):
             yield f"NumPy's files store {name} as void; read it back with --dtype {name}."
     if kind != SAFETENSORS and contents.metadata and contents.metadata != FOR_PYTORCH:

@@ -49,7 +49,7 @@ class Index(Struct, frozen=True):
     shards: dict[str, Name]  # by the index's own spelling
 
 
-class Model(Struct, frozen=True):
+class ShardedModel(Struct, frozen=True):
     """The shards that are loaded together."""
 
     shards: list[Shard]
@@ -60,7 +60,7 @@ class Model(Struct, frozen=True):
     def tensors(self) -> list[Tensor]:
         return [tensor for shard in self.shards for tensor in shard.contents.tensors]
 
-    def dequantized(self) -> "Model":
+    def dequantized(self) -> ShardedModel:
         """With each scaled weight as lazy float32 values, in the shard that holds its codes."""
         from narrowcast.formats.checkpoints import scaled
 
@@ -85,9 +85,9 @@ class Model(Struct, frozen=True):
             )
             for shard, file, own in zip(self.shards, files, held, strict=True)
         ]
-        return Model(shards, scaled.plain(self.config, None)[0], self.config_name)
+        return ShardedModel(shards, scaled.plain(self.config, None)[0], self.config_name)
 
-    def seen_through(self) -> "Model":
+    def seen_through(self) -> ShardedModel:
         """Dequantized if its layout is known, and otherwise as it is stored."""
         if all(tensor.format and tensor.format.bits > 8 for tensor in self.tensors):
             return self
@@ -98,7 +98,7 @@ class Model(Struct, frozen=True):
 
 
 class Folder(Struct, frozen=True):
-    models: list[Model]
+    models: list[ShardedModel]
     indexes: list[Index]
     others: list[Name]  # all files but the shards and their indexes
 
@@ -150,7 +150,7 @@ def read_folder(
 
 def _models(
     held: Mapping[Name, Contents], indexes: list[Index], configs: Mapping[Name, Config]
-) -> list[Model]:
+) -> list[ShardedModel]:
     """The files of one folder are one model, unless an index or repeated names tell them apart."""
     uses = Counter((name.parent, t.name) for name, file in held.items() for t in file.tensors)
     indexed = {shard: index.name.name for index in indexes for shard in index.shards.values()}
@@ -168,7 +168,7 @@ def _models(
     models, configured = [], set()
     for (home, _), shards in sorted(groups.items(), key=lambda group: remoteness(group[1])):
         owns = home in configs and home not in configured
-        models.append(Model(shards, configs.get(home, {}), home / CONFIG if owns else None))
+        models.append(ShardedModel(shards, configs.get(home, {}), home / CONFIG if owns else None))
         configured.add(home)
     return sorted(models, key=lambda model: model.shards[0].name)
 

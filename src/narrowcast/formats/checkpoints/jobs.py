@@ -35,7 +35,7 @@ def run_jobs(jobs: Sequence[Job], options: Options, scratch: Path) -> list[Outco
 
 
 @contextmanager
-def executor_for(address: str) -> Iterator["Executor"]:
+def executor_for(address: str) -> Iterator[Executor]:
     """A Dask cluster. Its workers need narrowcast, and all files under the same paths."""
     try:
         from distributed import Client
@@ -45,7 +45,7 @@ def executor_for(address: str) -> Iterator["Executor"]:
     try:
         resolve_address(address)  # a Client takes long to fail on these, and prints a traceback
         client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise UsageError(f"--scheduler {address!r} is no address such as tcp://HOST:8786") from None
     except OSError:
         raise FileError(f"{address}: no Dask scheduler answers; check the address") from None
@@ -81,7 +81,7 @@ def _submit(jobs: Sequence[Job], options: Options, scratch: Path) -> list[Outcom
             future.result()
             options.progress(STAGE, done, len(jobs))
         return [future.result() for future in futures]
-    except (NarrowcastError, OSError):
+    except NarrowcastError, OSError:
         raise
     except Exception as error:  # each executor has its own errors for a lost worker
         raise NarrowcastError(

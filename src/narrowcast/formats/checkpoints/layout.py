@@ -12,7 +12,7 @@ class Layout(Struct, frozen=True):
     axes: tuple[int, ...]
 
     @classmethod
-    def parse(cls, spec: str | None) -> "Layout":
+    def parse(cls, spec: str | None) -> Layout:
         if spec is None:
             return cls(())
         before, _, after = str(spec).strip().upper().partition(":")

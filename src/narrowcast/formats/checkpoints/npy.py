@@ -151,7 +151,7 @@ def _parse(text: str, void: Format | None) -> tuple[Tensor, int]:
             descr, fortran, shape = fields["descr"], fields["fortran_order"], fields["shape"]
             code = descr.lstrip("<>|=") if isinstance(descr, str) else ""
             dtype = np.dtype("V1") if code == "f1" else np.lib.format.descr_to_dtype(descr)
-    except (ValueError, TypeError, LookupError, SyntaxError, RecursionError, MemoryError):
+    except ValueError, TypeError, LookupError, SyntaxError, RecursionError, MemoryError:
         raise ValueError("its header is malformed, or names an unknown type") from None
     if not is_shape(shape) or not isinstance(fortran, bool) or dtype.subdtype:
         raise ValueError("its header states an impossible shape or order")

@@ -91,7 +91,7 @@ def load(data: bytes) -> tuple[Any, set[Global]]:
     try:
         with warnings.catch_warnings(action="ignore"):  # of bad escapes in old text opcodes
             return _load(data)
-    except (LookupError, AttributeError, TypeError, OverflowError, MemoryError):
+    except LookupError, AttributeError, TypeError, OverflowError, MemoryError:
         raise ValueError("its pickle is malformed") from None
     except ValueError as error:
         raise ValueError(f"its pickle cannot be read ({str(error)[:80]!a})") from None

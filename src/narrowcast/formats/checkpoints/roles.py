@@ -14,12 +14,12 @@ import numpy as np
 from narrowcast.numeric.formats import FLOAT32, Format
 from narrowcast.numeric.stats import RoundingStats, count_exponents
 from narrowcast.options import Policy
-from narrowcast.reasons import Kind, Reason, Why
+from narrowcast.reasons import Reason, ReasonKind, Why
 from narrowcast.storage.stream import scan
 from narrowcast.storage.tensor import Computed, Tensor
 
 
-class Role(Kind):
+class Role(ReasonKind):
     FREQUENCIES = "rotary frequencies, whose error grows with the position"
     SCHEDULE = "a noise schedule"
     TABLE = "a computed table, such as frequencies or a schedule"

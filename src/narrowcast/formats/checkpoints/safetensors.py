@@ -80,9 +80,8 @@ class Header:
         pairs = chain.from_iterable(map(attrgetter("data_offsets"), self.entries))
         starts, ends = np.fromiter(pairs, np.int64).reshape(-1, 2).T
         if (np.diff(order := np.lexsort((ends, starts))) != 1).any():
-            self.names, self.entries = (
-                [x[i] for i in order.tolist()] for x in (self.names, self.entries)
-            )
+            self.names = [self.names[i] for i in order.tolist()]
+            self.entries = [self.entries[i] for i in order.tolist()]
         self.edges = np.append(0, ends[order])  # where each tensor starts, and the last one ends
         for index in np.flatnonzero(starts[order] != self.edges[:-1])[:1]:
             fault = (

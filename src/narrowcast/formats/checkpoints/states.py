@@ -11,7 +11,7 @@ from narrowcast.errors import InputError, UsageError
 from narrowcast.formats.checkpoints import conclude, kinds, npy, refuse_checks
 from narrowcast.formats.checkpoints.checkpoint import convert_models, prepared
 from narrowcast.formats.checkpoints.contents import FOR_PYTORCH, FOREIGN, Contents
-from narrowcast.formats.checkpoints.folder import Model, Name, Shard
+from narrowcast.formats.checkpoints.folder import Name, Shard, ShardedModel
 from narrowcast.numeric.operands import as_array, is_torch, to_torch
 from narrowcast.options import Options
 from narrowcast.planning.weights import listed
@@ -23,7 +23,7 @@ from narrowcast.storage.tensor import Array, Tensor
 TITLE = Path("the state dict")  # stands for a file's path in messages
 MAX_NESTING = 100
 
-State = Mapping[Any, Any]
+type State = Mapping[Any, Any]
 
 
 def convert(state: State, destination: Path | None, options: Options) -> Report:
@@ -34,7 +34,9 @@ def convert(state: State, destination: Path | None, options: Options) -> Report:
     values, held = _flat(state), tensors(state)
     kinds.refuse_needless(TITLE, held, options)
     metadata = FOR_PYTORCH if any(map(is_torch, values.values())) else None
-    model = prepared(Model([Shard(Name(), Contents(TITLE, "", held, metadata))]), options.policy)
+    model = prepared(
+        ShardedModel([Shard(Name(), Contents(TITLE, "", held, metadata))]), options.policy
+    )
     report = Report("state dict", None, None, sum(tensor.nbytes for tensor in held), 0, [])
     if destination is None:
         result = convert_models([model], {Name(): None}, options, Path())
@@ -58,7 +60,7 @@ def convert(state: State, destination: Path | None, options: Options) -> Report:
 
 
 def seen_through(state: State) -> list[Tensor]:
-    return Model([Shard(Name(), Contents(TITLE, "", tensors(state)))]).seen_through().tensors
+    return ShardedModel([Shard(Name(), Contents(TITLE, "", tensors(state)))]).seen_through().tensors
 
 
 def tensors(state: State) -> list[Tensor]:

@@ -30,7 +30,7 @@ class Parameters:
             raise UnsizableError(f"parameter {key} is not an integer") from None
 
 
-Blobs = Iterator[Blob]
+type Blobs = Iterator[Blob]
 tagged = partial(Blob, tagged=True)
 
 
@@ -169,8 +169,10 @@ WEIGHTED: dict[str, Callable[[Parameters], Blobs]] = {
     "Normalize": lambda p: _raw("scale", size=p(3)),
     "Padding": lambda p: _raw("per_channel_pad", size=p(6)),
     "Quantize": lambda p: _raw("scale", size=p(0, 1)),
-    "Dequantize": lambda p: map(Blob, ("scale", "bias"), (p(0, 1), p(1))),
-    "Requantize": lambda p: map(Blob, ("scale_in", "scale_out", "bias"), (p(0, 1), p(1, 1), p(2))),
+    "Dequantize": lambda p: map(Blob, ("scale", "bias"), (p(0, 1), p(1)), strict=False),
+    "Requantize": lambda p: map(
+        Blob, ("scale_in", "scale_out", "bias"), (p(0, 1), p(1, 1), p(2)), strict=False
+    ),
 }
 
 WEIGHTLESS = frozenset(

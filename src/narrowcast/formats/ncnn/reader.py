@@ -25,14 +25,14 @@ class Weight(NamedTuple):
     stored: Extent  # with its tag and padding
 
 
-class Model(Struct, frozen=True):
+class NcnnModel(Struct, frozen=True):
     files: Pair
     text: str
     layers: list[Line]
     weights: list[Weight]
 
 
-def read(path: Path) -> Model:
+def read(path: Path) -> NcnnModel:
     files = existing_pair(path)
     text, layers = read_param(files.param)
     wanted = [(layer, blob) for layer in layers for blob in _blobs(files.param, layer)]
@@ -55,7 +55,7 @@ def read(path: Path) -> Model:
             f"{files.bin}: {size - end:,} bytes are left after the last layer's weights; "
             f"check that it belongs to {files.param.name}"
         )
-    return Model(files, text, layers, weights)
+    return NcnnModel(files, text, layers, weights)
 
 
 def _blobs(param: Path, layer: Line) -> list[Blob]:

@@ -11,7 +11,7 @@ from onnx import ModelProto
 from narrowcast.errors import InputError
 from narrowcast.formats.onnx.emitter.emitter import emit
 from narrowcast.formats.onnx.files import functions, writer
-from narrowcast.formats.onnx.files.model import Model
+from narrowcast.formats.onnx.files.model import OnnxModel
 from narrowcast.formats.onnx.files.opset import upgraded
 from narrowcast.formats.onnx.files.reader import read
 from narrowcast.formats.onnx.files.tidying import tidy
@@ -62,7 +62,7 @@ def convert(source: Path | ModelProto, destination: Path | None, options: Option
 
     with ExitStack() as cleanup:
 
-        def open_runner() -> "OnnxRunner":
+        def open_runner() -> OnnxRunner:
             runner = cleanup.enter_context(closing(_runner(description, options)))
             runner.variants = descriptions
             runner.prepare()
@@ -87,13 +87,13 @@ def convert(source: Path | ModelProto, destination: Path | None, options: Option
     return outcome.concluded(report)
 
 
-def _runner(description: Description, options: Options) -> "OnnxRunner":
+def _runner(description: Description, options: Options) -> OnnxRunner:
     from narrowcast.formats.onnx.runner.runner import OnnxRunner  # this loads onnxruntime
 
     return OnnxRunner(description, options)
 
 
-def _require_same_results(original: Model, raised: Description, options: Options) -> None:
+def _require_same_results(original: OnnxModel, raised: Description, options: Options) -> None:
     """The model at its new opset was the reference, so hold that against the real original."""
     functions.specialize(original)
     from narrowcast.verify.comparison import compare

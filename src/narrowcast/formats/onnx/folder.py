@@ -60,7 +60,7 @@ def part_at(folder: Path, name: PurePosixPath, *, optional: bool = False) -> Par
     """An `optional` model that cannot be read is no error, but a part without outputs."""
     try:
         model = read(folder / name)
-    except (InputError, MissingFileError):
+    except InputError, MissingFileError:
         if not optional:
             raise
         return Part(name, (name,), {}, {}, frozenset(), frozenset(), Counter())

@@ -11,7 +11,7 @@ from narrowcast.errors import InputError
 from narrowcast.formats.onnx.folder import VARIANT, Part
 from narrowcast.ir.feedback import stem
 
-Change = tuple[Part, Part]  # a model before and after
+type Change = tuple[Part, Part]  # a model before and after
 
 CACHE = re.compile(r"^(past|present)")
 # optimum's and diffusers' encoders give their result under another name than it is taken.

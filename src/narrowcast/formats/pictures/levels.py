@@ -10,7 +10,7 @@ from narrowcast.numeric.formats import Format
 from narrowcast.storage.pictures import MAX_LEVEL
 from narrowcast.storage.tensor import Array
 
-PerChannel = float | Sequence[float]
+type PerChannel = float | Sequence[float]
 
 
 class Levels:
@@ -45,7 +45,7 @@ class Levels:
             table.take(pixels[..., channel], out=out[..., channel], mode="wrap")
 
     def _normalised(self, levels: Array) -> Array:
-        return (levels * self._scale - self._mean) / self._std
+        return np.asarray((levels * self._scale - self._mean) / self._std)
 
     def _rounded(self, values: Array) -> Array:
         if hasattr(np, self.target.name):  # NumPy rounds once too, and LLVM need not be loaded

@@ -9,7 +9,15 @@ from onnx import AttributeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from narrowcast.formats.onnx.files import model as skeleton
 from narrowcast.formats.onnx.files.writer import write
-from narrowcast.formats.pnnx.model import INPUT, OPERAND, OUTPUT, ROLE, WEIGHT, Model, weight_name
+from narrowcast.formats.pnnx.model import (
+    INPUT,
+    OPERAND,
+    OUTPUT,
+    ROLE,
+    WEIGHT,
+    PnnxModel,
+    weight_name,
+)
 from narrowcast.formats.pnnx.retype import Retyped, retype
 from narrowcast.formats.pnnx.values import TYPE_OF_FORMAT, TYPES, parameter
 from narrowcast.numeric.formats import FLOAT16, FLOAT32
@@ -34,7 +42,7 @@ NOT_RUNNABLE = "The ONNX file describes the graph in pnnx's own operators, and d
 WIDENED = "ONNX has no complex32, so c32 became complex64, which holds every value exactly."
 
 
-def export(model: Model, source: Path, destination: Path, options: Options) -> Report:
+def export(model: PnnxModel, source: Path, destination: Path, options: Options) -> Report:
     check_destinations([destination], model.files, overwrite=options.overwrite)
     retyped = retype(model, options)
     size = write(_Exporter(model, retyped).result, destination, model.files, options)
@@ -47,12 +55,12 @@ def export(model: Model, source: Path, destination: Path, options: Options) -> R
 
 
 class _Exporter:
-    def __init__(self, model: Model, retyped: Retyped) -> None:
+    def __init__(self, model: PnnxModel, retyped: Retyped) -> None:
         self._model, self._retyped = model, retyped
         proto = onnx.ModelProto(ir_version=IR_VERSION, producer_name="narrowcast")
         proto.doc_string = NOT_RUNNABLE
         proto.opset_import.extend([helper.make_opsetid("", OPSET), helper.make_opsetid(DOMAIN, 1)])
-        self.result, self._graph = skeleton.Model(proto), proto.graph
+        self.result, self._graph = skeleton.OnnxModel(proto), proto.graph
         self._graph.name = _text(model.files.param.name)
         # ONNX has one set of names where pnnx has several.
         self._taken: set[str] = set()

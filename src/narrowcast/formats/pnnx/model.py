@@ -15,7 +15,7 @@ WEIGHT, OPERAND, ROLE = "@", "#", "$"  # how an item's key starts, unless it is 
 INPUT, OUTPUT = "pnnx.Input", "pnnx.Output"
 
 
-class Model(Struct, frozen=True):
+class PnnxModel(Struct, frozen=True):
     files: Pair
     operators: list[Line]
     members: dict[str, Extent]  # of the archive, in its order
@@ -27,11 +27,11 @@ def weight_name(operator: Line, key: str) -> str:
     return f"{operator.name}.{key.removeprefix(WEIGHT)}"
 
 
-def read(path: Path) -> Model:
+def read(path: Path) -> PnnxModel:
     files = existing_pair(path)
     _, operators = read_param(files.param)
     members = unpacked(read_members(files.bin)) if files.bin.stat().st_size else {}
-    model = Model(files, operators, members)
+    model = PnnxModel(files, operators, members)
     produced: set[str] = set()
     for operator in operators:
         _connect(model, operator, produced)
@@ -47,7 +47,7 @@ def read(path: Path) -> Model:
     return model
 
 
-def _connect(model: Model, operator: Line, produced: set[str]) -> None:
+def _connect(model: PnnxModel, operator: Line, produced: set[str]) -> None:
     for name in operator.inputs:
         if name not in produced:
             raise _malformed(model, operator, f"operand {name!r} is used before it is produced")
@@ -57,7 +57,7 @@ def _connect(model: Model, operator: Line, produced: set[str]) -> None:
         produced.add(name)
 
 
-def _add_weight(model: Model, operator: Line, name: str, declared: TypedShape) -> None:
+def _add_weight(model: PnnxModel, operator: Line, name: str, declared: TypedShape) -> None:
     member, row = model.members.get(name), declared.type
     stored = member.size if member else 0
     if not row.size or not (declared.dimensions or stored):  # a placeholder without values
@@ -77,7 +77,7 @@ def _add_weight(model: Model, operator: Line, name: str, declared: TypedShape) -
     model.weights[name] = operator, Tensor(name, row.format, shape, member or b"", type_name)
 
 
-def _malformed(model: Model, operator: Line, cause: str) -> InputError:
+def _malformed(model: PnnxModel, operator: Line, cause: str) -> InputError:
     return InputError(
         f"{model.files.param}, line {operator.number}: {cause}; export the model again"
     )

@@ -9,7 +9,7 @@ import re
 from msgspec import Struct
 
 from narrowcast.errors import InputError
-from narrowcast.formats.pnnx.model import INPUT, OPERAND, ROLE, WEIGHT, Model, weight_name
+from narrowcast.formats.pnnx.model import INPUT, OPERAND, ROLE, WEIGHT, PnnxModel, weight_name
 from narrowcast.formats.pnnx.values import TYPE_OF_FORMAT, TypedShape
 from narrowcast.numeric.formats import Format
 from narrowcast.options import Options
@@ -31,7 +31,7 @@ class Retyped(Struct, frozen=True):
     notes: list[str]
 
 
-def retype(model: Model, options: Options) -> Retyped:
+def retype(model: PnnxModel, options: Options) -> Retyped:
     _refuse_other_targets(model, options)
     weights = [tensor for _, tensor in model.weights.values()]
     owners = with_weights(model.operators, model.weights.values())
@@ -57,7 +57,7 @@ def retype(model: Model, options: Options) -> Retyped:
     return Retyped(operators, operands, converted, decisions, plan.notes)
 
 
-def _refuse_other_targets(model: Model, options: Options) -> None:
+def _refuse_other_targets(model: PnnxModel, options: Options) -> None:
     for target in options.policy.targets.values():
         if target not in TYPE_OF_FORMAT:
             raise InputError(
@@ -80,7 +80,10 @@ def _decision(operator: Line, source: Format, after: Format, reason: Reason | No
 
 
 def _respelled(
-    operator: Line, model: Model, operands: dict[str, TypedShape], converted: dict[str, Converted]
+    operator: Line,
+    model: PnnxModel,
+    operands: dict[str, TypedShape],
+    converted: dict[str, Converted],
 ) -> Line:
     # `Tensor.to`, `torch.zeros` and the like name their output's type in a parameter.
     dtypes = {

@@ -46,8 +46,8 @@ REAL = r"-?(?:\d+(?:\.\d*)?(?:[eE][-+]?\d+)?|inf|nan)"
 FLOAT = re.compile(REAL, re.ASCII)
 COMPLEX = re.compile(rf"({REAL})\+({REAL})j", re.ASCII)  # a negative imaginary part reads `+-`
 
-Scalar = int | float | complex | str
-Parameter = None | bool | Scalar | list[int] | list[float] | list[complex] | list[str]
+type Scalar = int | float | complex | str
+type Parameter = bool | Scalar | list[int] | list[float] | list[complex] | list[str] | None
 
 
 class TypedShape(NamedTuple):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from narrowcast.errors import InputError, UsageError
 from narrowcast.formats.tosa.emitter import Emitter
 from narrowcast.formats.tosa.importer import Description
-from narrowcast.formats.tosa.model import Model
+from narrowcast.formats.tosa.model import TosaModel
 from narrowcast.formats.tosa.operators import FLOATS
 from narrowcast.formats.tosa.schema import TYPE_CODES
 from narrowcast.formats.tosa.writer import encode
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 REFERENCE_MODEL = "tosa_reference_model"
 
 
-def convert_model(model: Model, destination: Path, options: Options) -> Report:
+def convert_model(model: TosaModel, destination: Path, options: Options) -> Report:
     _check_options(model.path, options)
     description = Description(model, options)
     check_destinations([destination], [model.path], overwrite=options.overwrite)
@@ -48,7 +48,7 @@ def convert_model(model: Model, destination: Path, options: Options) -> Report:
     return outcome.concluded(report)
 
 
-def open_runner(description: Description, options: Options, cleanup: ExitStack) -> "TosaRunner":
+def open_runner(description: Description, options: Options, cleanup: ExitStack) -> TosaRunner:
     if not (program := shutil.which(REFERENCE_MODEL)):
         raise CannotRun(f"{REFERENCE_MODEL} is not on PATH (pip install tosa-tools)")
     from narrowcast.formats.tosa.runner import TosaRunner

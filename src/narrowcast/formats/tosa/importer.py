@@ -6,7 +6,7 @@ from math import prod
 
 from msgspec import Struct
 
-from narrowcast.formats.tosa.model import Block, Model, Operator, format_of_tensor
+from narrowcast.formats.tosa.model import Block, Operator, TosaModel, format_of_tensor
 from narrowcast.formats.tosa.operators import MATMULS, SIGNATURES, USES, accumulator, is_free
 from narrowcast.formats.tosa.reader import Table
 from narrowcast.ir.graph import Graph, Node, Port, Role, TypeVariable, Use, Value
@@ -20,7 +20,7 @@ from narrowcast.storage.tensor import Tensor
 
 BOUNDS = {"min_val": -1, "max_val": 1}  # of CLAMP, and the side on which each cuts
 VARIABLE = Reason(Why.VARIABLE)
-Scope = ChainMap[str, Value]
+type Scope = ChainMap[str, Value]
 
 
 class Wiring(Struct):
@@ -31,7 +31,7 @@ class Wiring(Struct):
 
 
 class Description:
-    def __init__(self, model: Model, options: Options) -> None:
+    def __init__(self, model: TosaModel, options: Options) -> None:
         self.model, self.accumulate = model, options.accumulate
         self.graph = Graph(options.policy.targets)
         self.graph.may_flush = True
@@ -187,7 +187,7 @@ class Description:
         condition, passed = ([], inputs) if is_loop else (inputs[:1], inputs[1:])
         entering = self._crossings(operator, [passed], arguments)
         wiring.ports = [Port(value, None) for value in condition] + [n.inputs[0] for n in entering]
-        results = list(map(self._walk, operator.bodies, scopes))
+        results = list(map(self._walk, operator.bodies, scopes, strict=False))
         self.wiring[first].ports = [Port(value, None, Use.SETTING) for value in results[0]]
         leaving = self._crossings(operator, results[is_loop:], [wiring.values])
         for index, body in enumerate([second] if is_loop else operator.bodies):

@@ -26,7 +26,7 @@ class Operator(Struct, eq=False):
     op: str
     inputs: list[str]
     outputs: list[str]
-    bodies: list["Block"] = []
+    bodies: list[Block] = []
 
     @property
     def attribute(self) -> Table:
@@ -43,7 +43,7 @@ class Block(Struct, eq=False):
     operators: list[Operator]  # in the order of execution
 
 
-class Model(Struct, frozen=True):
+class TosaModel(Struct, frozen=True):
     path: Path
     table: Table
     blocks: list[Block]  # in the file's order
@@ -91,8 +91,8 @@ def format_of_tensor(tensor: Table) -> Format | None:
     return FORMATS.get(tensor.get("type", 0))
 
 
-def read(path: Path) -> Model:
-    model = Model(path, reader.read(path), [], [])
+def read(path: Path) -> TosaModel:
+    model = TosaModel(path, reader.read(path), [], [])
     by_region: dict[str, Block] = {}
     for region in model.table.get("regions", ()):
         blocks = [_block(model, table) for table in region.get("blocks", ())]
@@ -106,7 +106,7 @@ def read(path: Path) -> Model:
     return model
 
 
-def _block(model: Model, table: Table) -> Block:
+def _block(model: TosaModel, table: Table) -> Block:
     tensors = {tensor.get("name", ""): tensor for tensor in table.get("tensors", ())}
     if len(tensors) < len(table.get("tensors", ())):
         raise model.malformed("two tensors of one block have the same name")
@@ -128,7 +128,7 @@ def _operands(table: Table) -> tuple[list[str], list[str]]:
     return table.get("inputs", []), table.get("outputs", [])
 
 
-def _link_bodies(model: Model, by_name: dict[str, Block]) -> None:
+def _link_bodies(model: TosaModel, by_name: dict[str, Block]) -> None:
     nested: set[Block] = set()
     for operator in (operator for block in model.blocks for operator in block.operators):
         for key in BODIES.get(operator.op, ()):
@@ -147,7 +147,7 @@ def _link_bodies(model: Model, by_name: dict[str, Block]) -> None:
         raise model.malformed(f"a graph contains itself, or lies more than {MAX_NESTING} deep")
 
 
-def _sort(model: Model, block: Block) -> None:
+def _sort(model: TosaModel, block: Block) -> None:
     """Put each operator after those whose results it reads. A sound order is left as it is."""
     places = {
         name: place

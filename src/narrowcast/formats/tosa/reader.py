@@ -25,7 +25,7 @@ from narrowcast.storage.tensor import Extent
 PAGE, KEPT_PAGES = 4096, 1024
 
 # The fields that the file has, by name. An absent field stays absent, so nothing is invented.
-Table = dict[str, Any]
+type Table = dict[str, Any]
 
 MAX_GRAPH_BYTES = 32 << 20  # without tensor data; 10,000 operators take about 3 MiB
 MAX_SHARING = 8  # tables may be shared, but a small file must not unfold into a large graph

@@ -19,7 +19,7 @@ from narrowcast.ir.traversal import is_float
 from narrowcast.numeric.threads import core_count
 from narrowcast.planning.plan import Plan
 from narrowcast.storage.tensor import Array
-from narrowcast.verify.runner import Call, Choice, Program, Way, finite_peak, work_of
+from narrowcast.verify.runner import Call, Choice, Program, RunMode, finite_peak, work_of
 from narrowcast.verify.workloads.episodes import CannotRun, Feeds, Input, Result
 from narrowcast.verify.workloads.samples import as_type
 
@@ -67,8 +67,8 @@ class TosaRunner:
     def read_test_data(self, path: Path) -> None:
         return None
 
-    def ways(self, plan: Plan) -> Sequence[Way]:
-        return [Way.EMULATED]  # the reference model really rounds after every operator
+    def ways(self, plan: Plan) -> Sequence[RunMode]:
+        return [RunMode.EMULATED]  # the reference model really rounds after every operator
 
     def on_provider(self, plan: Plan, feeds: Feeds, before: Self) -> None:
         return None
@@ -82,7 +82,7 @@ class TosaRunner:
         outputs = {name: found[name] for name in self._block.outputs}
         return Result(outputs, peaks=peaks, sizes=self._sizes, work=SLOWNESS * self._work)
 
-    def load(self, plan: Plan, way: Way, *, sampled: bool = False) -> Program:
+    def load(self, plan: Plan, way: RunMode, *, sampled: bool = False) -> Program:
         emitter, outputs = Emitter(self._description, plan), self._block.outputs
         inner = {value.key: emitter.versions[value].name for value in self._inner if sampled}
         formats = {value.name: plan.produced(value) for value in self._interface}

@@ -16,12 +16,12 @@ if TYPE_CHECKING:
 SUMS = 4  # lanes of float64 that hold a sum of squares
 
 
-def find_peak(source: Format, loop: "VectorLoop") -> None:
+def find_peak(source: Format, loop: VectorLoop) -> None:
     """Store the largest magnitude as a float32. A NaN counts as larger than any."""
     loop.store(magnitude_of(_load(source, loop)).fold(Lanes.maximum))
 
 
-def choose_scale(source: Format, encoding: Encoding, loop: "VectorLoop") -> None:
+def choose_scale(source: Format, encoding: Encoding, loop: VectorLoop) -> None:
     """Store, as a float32, the candidate scale that gives the block the least error.
 
     The extra operand is the global scale.
@@ -60,7 +60,7 @@ def _candidates(peak: Lanes, encoding: Encoding) -> Lanes:
     return round_by_adding(scales, format)[1] if format.mantissa_bits else scales  # subnormals
 
 
-def quantize(source: Format, format: Format, loop: "VectorLoop") -> None:
+def quantize(source: Format, format: Format, loop: VectorLoop) -> None:
     """Store the nearest codes, saturated, and total the squares of the values and the errors."""
     scale = loop.scale()
     scaled = _load(source, loop) / scale.tile(loop.width)
@@ -76,7 +76,7 @@ def quantize(source: Format, format: Format, loop: "VectorLoop") -> None:
         loop.sum(name, sums * _squared(scale.astype(np.float64)).tile(sums.width))
 
 
-def dequantize(format: Format, loop: "VectorLoop") -> None:
+def dequantize(format: Format, loop: VectorLoop) -> None:
     """Store the products of the codes and their scale, as float32."""
     code = loop.load(np.uint8, packed=8 // format.bits)
     if format.bits == 4:
@@ -85,7 +85,7 @@ def dequantize(format: Format, loop: "VectorLoop") -> None:
     loop.store(decode(code, format, loop) * loop.scale().tile(loop.width))
 
 
-def _load(source: Format, loop: "VectorLoop") -> Lanes:
+def _load(source: Format, loop: VectorLoop) -> Lanes:
     return decode(loop.load(unsigned(source.bits)), source, loop).astype(np.float32)
 
 

@@ -45,7 +45,7 @@ class Interpreted:
             table[name] = column
         return table
 
-    def _totals(self, loop: "ArrayLoop") -> dict[str, Array]:
+    def _totals(self, loop: ArrayLoop) -> dict[str, Array]:
         with np.errstate(all="ignore"):
             self._step(loop)
         return loop.totals

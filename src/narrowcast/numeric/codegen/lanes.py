@@ -5,15 +5,15 @@ There are two implementations. One emits LLVM instructions, and one computes wit
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 import numpy.typing as npt
 
-Operand: TypeAlias = "Lanes | float"
-Combine: TypeAlias = "Callable[[Lanes, Lanes], Lanes]"
-Reduction = Literal["add", "minimum", "maximum"]
-Step = Callable[[Any], None]  # what a kernel does with one vector; it takes a Loop
+type Operand = "Lanes | float"
+type Combine = "Callable[[Lanes, Lanes], Lanes]"
+type Reduction = Literal["add", "minimum", "maximum"]
+type Step = Callable[[Any], None]  # what a kernel does with one vector; it takes a Loop
 
 # What a step can total, in the order of RoundingStats.
 TOTALS = (
@@ -44,101 +44,101 @@ class Lanes(ABC):
     def width(self) -> int: ...
 
     @abstractmethod
-    def like(self, operand: Operand) -> "Lanes": ...
+    def like(self, operand: Operand) -> Lanes: ...
 
     @abstractmethod
-    def constants(self, numbers: Sequence[float]) -> "Lanes":
+    def constants(self, numbers: Sequence[float]) -> Lanes:
         """A vector of these numbers, of the same element type."""
 
     @abstractmethod
-    def view(self, dtype: npt.DTypeLike) -> "Lanes": ...
+    def view(self, dtype: npt.DTypeLike) -> Lanes: ...
 
     @abstractmethod
-    def astype(self, dtype: npt.DTypeLike) -> "Lanes": ...
+    def astype(self, dtype: npt.DTypeLike) -> Lanes: ...
 
     @abstractmethod
-    def replaced(self, mask: "Lanes", other: Operand) -> "Lanes":
+    def replaced(self, mask: Lanes, other: Operand) -> Lanes:
         """These lanes, with `other` wherever the mask is set."""
 
     @abstractmethod
-    def shuffled(self, positions: Sequence[int]) -> "Lanes": ...
+    def shuffled(self, positions: Sequence[int]) -> Lanes: ...
 
     @abstractmethod
-    def halves(self) -> tuple["Lanes", "Lanes"]:
+    def halves(self) -> tuple[Lanes, Lanes]:
         """The top and the bottom half of each lane."""
 
     @abstractmethod
-    def leading_zeros(self) -> "Lanes": ...
+    def leading_zeros(self) -> Lanes: ...
 
     @abstractmethod
-    def _arithmetic(self, instruction: str, other: Operand) -> "Lanes": ...
+    def _arithmetic(self, instruction: str, other: Operand) -> Lanes: ...
 
     @abstractmethod
-    def _comparison(self, relation: str, other: Operand) -> "Lanes": ...
+    def _comparison(self, relation: str, other: Operand) -> Lanes: ...
 
-    def __add__(self, other: Operand) -> "Lanes":
+    def __add__(self, other: Operand) -> Lanes:
         return self._arithmetic("add", other)
 
-    def __sub__(self, other: Operand) -> "Lanes":
+    def __sub__(self, other: Operand) -> Lanes:
         return self._arithmetic("sub", other)
 
-    def __rsub__(self, other: float) -> "Lanes":
+    def __rsub__(self, other: float) -> Lanes:
         return self.like(other) - self
 
-    def __mul__(self, other: Operand) -> "Lanes":
+    def __mul__(self, other: Operand) -> Lanes:
         return self._arithmetic("mul", other)
 
-    def __truediv__(self, other: Operand) -> "Lanes":
+    def __truediv__(self, other: Operand) -> Lanes:
         return self._arithmetic("div", other)
 
-    def __and__(self, other: Operand) -> "Lanes":
+    def __and__(self, other: Operand) -> Lanes:
         return self._arithmetic("and_", other)
 
-    def __or__(self, other: Operand) -> "Lanes":
+    def __or__(self, other: Operand) -> Lanes:
         return self._arithmetic("or_", other)
 
-    def __xor__(self, other: Operand) -> "Lanes":
+    def __xor__(self, other: Operand) -> Lanes:
         return self._arithmetic("xor", other)
 
-    def __lshift__(self, other: Operand) -> "Lanes":
+    def __lshift__(self, other: Operand) -> Lanes:
         return self._arithmetic("shl", other)
 
-    def __rshift__(self, other: Operand) -> "Lanes":
+    def __rshift__(self, other: Operand) -> Lanes:
         return self._arithmetic("lshr", other)
 
-    def __invert__(self) -> "Lanes":
+    def __invert__(self) -> Lanes:
         return self ^ -1
 
-    def __lt__(self, other: Operand) -> "Lanes":
+    def __lt__(self, other: Operand) -> Lanes:
         return self._comparison("<", other)
 
-    def __le__(self, other: Operand) -> "Lanes":
+    def __le__(self, other: Operand) -> Lanes:
         return self._comparison("<=", other)
 
-    def __gt__(self, other: Operand) -> "Lanes":
+    def __gt__(self, other: Operand) -> Lanes:
         return self._comparison(">", other)
 
-    def __ge__(self, other: Operand) -> "Lanes":
+    def __ge__(self, other: Operand) -> Lanes:
         return self._comparison(">=", other)
 
-    def equals(self, other: Operand) -> "Lanes":
+    def equals(self, other: Operand) -> Lanes:
         return self._comparison("==", other)
 
-    def minimum(self, other: Operand) -> "Lanes":
+    def minimum(self, other: Operand) -> Lanes:
         return self.replaced(self > other, other)
 
-    def maximum(self, other: Operand) -> "Lanes":
+    def maximum(self, other: Operand) -> Lanes:
         return self.replaced(self < other, other)
 
     add = __add__
 
-    def tile(self, times: int) -> "Lanes":
+    def tile(self, times: int) -> Lanes:
         return self.shuffled([*range(self.width)] * times)
 
-    def repeat(self, times: int) -> "Lanes":
+    def repeat(self, times: int) -> Lanes:
         return self.shuffled([lane // times for lane in range(self.width * times)])
 
-    def fold(self, combine: Combine, width: int = 1) -> "Lanes":
+    def fold(self, combine: Combine, width: int = 1) -> Lanes:
         """Combine the two halves of the vector until at most `width` lanes remain."""
         if self.width <= width:
             return self

@@ -14,7 +14,7 @@ from narrowcast.planning.rules import (
     ranges,
 )
 
-Rule = Callable[[Analysis], Iterator[Pin]]
+type Rule = Callable[[Analysis], Iterator[Pin]]
 
 # Where several pin one type variable, the first gives the reason.
 RULES: tuple[Rule, ...] = (

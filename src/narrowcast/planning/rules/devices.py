@@ -15,7 +15,7 @@ from narrowcast.numeric.formats import BFLOAT16, FLOAT32, HALVES, INT64, Format
 from narrowcast.planning.analysis import Analysis, Pin, is_half
 from narrowcast.reasons import Reason, Why
 
-Binding = tuple[tuple[str, Format], ...]
+type Binding = tuple[tuple[str, Format], ...]
 
 # The CPU provider has no 16-bit kernel for these, and cannot run its float32 kernel in its place,
 # as an attribute names the type.

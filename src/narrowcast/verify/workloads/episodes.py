@@ -10,8 +10,8 @@ from msgspec import Struct
 from narrowcast.ir.graph import Graph, Value
 from narrowcast.storage.tensor import Array
 
-Feeds = dict[str, Array]
-Origin = Literal["given", "synthetic", "stress"]
+type Feeds = dict[str, Array]
+type Origin = Literal["given", "synthetic", "stress"]
 
 
 class CannotRun(Exception):
@@ -71,7 +71,7 @@ class Original(Protocol):
     def run(self, feeds: Feeds) -> Result:
         """Raises `CannotRun`."""
 
-    def sibling(self, path: Path) -> "Sibling":
+    def sibling(self, path: Path) -> Sibling:
         """Another model of the same file format, such as the encoder beside a decoder."""
 
     def read_test_data(self, path: Path) -> Mapping[str, Array] | None:

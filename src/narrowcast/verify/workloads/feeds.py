@@ -1,7 +1,5 @@
 """The inputs of one call: what is known already, and plausible values for all the rest."""
 
-from __future__ import annotations  # naming numpy.random imports it
-
 import math
 from collections.abc import Mapping
 from contextlib import suppress
@@ -18,8 +16,8 @@ from narrowcast.verify.workloads.episodes import CannotRun, Feeds, Input, Origin
 from narrowcast.verify.workloads.interface import (
     SOUND,
     TEXT,
+    InputKind,
     Interface,
-    Kind,
     dims_of,
     is_foreign,
     named,
@@ -27,7 +25,7 @@ from narrowcast.verify.workloads.interface import (
 from narrowcast.verify.workloads.sizes import Shapes, Sizes, sequence_length, shapes
 from narrowcast.verify.workloads.text import Text
 
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 
 LARGEST_INPUT, LARGEST_GUESS = 1 << 28, 1 << 23  # elements, with fixed axes and with others
 # Usual values of settings, by name.
@@ -81,7 +79,7 @@ class Feeder:
             shape, guessed = chosen[one.name], any(isinstance(d, str) for d in dims_of(one)[1:])
             if math.prod(shape) > (LARGEST_GUESS if guessed else LARGEST_INPUT):
                 raise CannotRun(f"its input {one.name!r} would be too large")
-            varies = self.interface.kinds[one.name] is not Kind.SETTING
+            varies = self.interface.kinds[one.name] is not InputKind.SETTING
             random = np.random.default_rng([recipe.number, index, recipe.step * varies])
             values = self._values(one, chosen, recipe, random) if all(shape) else 0
             feeds[one.name] = np.array(np.broadcast_to(values, shape), one.dtype, order="C")
@@ -90,7 +88,7 @@ class Feeder:
     def from_ids(self, one: Input, ids: Array) -> Array:
         """Rows of token ids in the form that the input takes."""
         dims = dims_of(one)
-        if self.interface.kinds[one.name] is Kind.TOKENS:
+        if self.interface.kinds[one.name] is InputKind.TOKENS:
             return ids.astype(one.dtype).reshape(
                 (*ids.shape[:-1], *[1] * (len(dims) - 2), -1)[-len(dims) :]
             )
@@ -115,36 +113,36 @@ class Feeder:
         if one.name in recipe.pools:
             return np.resize(recipe.pools[one.name], shape)
         match kind:
-            case Kind.STATE if one.name in self.interface.state or not is_foreign(one):
+            case InputKind.STATE if one.name in self.interface.state or not is_foreign(one):
                 return 0
-            case Kind.TOKENS:
+            case InputKind.TOKENS:
                 return self._tokens(one, shape, recipe, random)
-            case Kind.EMBEDDED:
+            case InputKind.EMBEDDED:
                 return self.from_ids(one, self._tokens(one, shape[:-1], recipe, random))
-            case Kind.PICTURE:
+            case InputKind.PICTURE:
                 return self._picture(one, shape, recipe)
             case _ if kind in SOUND:
                 return self._sound(one, shape, recipe)
-            case Kind.MASK:
+            case InputKind.MASK:
                 return self._mask(one, chosen, recipe)
-            case Kind.POSITIONS | Kind.LENGTH | Kind.SEGMENTS:
+            case InputKind.POSITIONS | InputKind.LENGTH | InputKind.SEGMENTS:
                 return self._counts(one, chosen, recipe)
-            case Kind.RATE:
+            case InputKind.RATE:
                 return sound.stated_rate(self.interface.near) or recipe.sizes.rate
-            case Kind.CACHE_SWITCH:
+            case InputKind.CACHE_SWITCH:
                 return recipe.step > 0 or recipe.seen > 0
-            case Kind.SWITCH:
+            case InputKind.SWITCH:
                 return recipe.tame or recipe.number != 1  # both branches
-            case Kind.STRINGS:
+            case InputKind.STRINGS:
                 return "a sample"
-            case Kind.SETTING | Kind.INTEGERS:
+            case InputKind.SETTING | InputKind.INTEGERS:
                 return self._setting(one, shape, recipe, random)
         return self._features(one, shape, recipe, random)
 
     def _lengths(self, rows: int, count: int, recipe: Recipe) -> Array:
         """How much of each row is not padding. With a mask, the last of several has some."""
         lengths = np.resize(recipe.lengths or count, rows)
-        masks = [] if self.interface.state or recipe.known else self.interface.of(Kind.MASK)
+        masks = [] if self.interface.state or recipe.known else self.interface.of(InputKind.MASK)
         # Where the sizes are fixed, as in exports for phones, even a single text is padded.
         alone = recipe.number == 0 and any(dims_of(one)[:1] == (1,) for one in masks)
         if masks and (rows > 1 or alone) and not recipe.tame and recipe.outlier is None:
@@ -177,7 +175,7 @@ class Feeder:
             square = len(shape) > 2 and shape[-2] == count
             rows = np.arange(count)[:, None] if square else count - 1
             mask &= np.arange(shape[-1]) <= recipe.seen + rows  # causal, in a cache of any size
-        elif len(shape) == 4 and subject in self.interface.of(Kind.PICTURE):
+        elif len(shape) == 4 and subject in self.interface.of(InputKind.PICTURE):
             mask[..., : shape[-2] // 2, :] = False  # a region to paint over, or to keep
         elif len(shape) > 1:
             lengths = self._lengths(
@@ -194,9 +192,9 @@ class Feeder:
         subject = self.interface.subject(one)
         seen = 0 if is_foreign(one) else recipe.seen
         along = np.arange(shape[-1]) if shape else np.array(0)
-        if kind is Kind.POSITIONS:
+        if kind is InputKind.POSITIONS:
             return along + seen
-        if kind is Kind.SEGMENTS:  # a pair of texts
+        if kind is InputKind.SEGMENTS:  # a pair of texts
             paired = recipe.number == 1 and (graph_hints.table_rows(one.value) or 0) > 1
             return (along >= along.size // 2) * (paired and not recipe.known)
         count = sequence_length(self.interface, subject, chosen[subject.name]) if subject else 4
@@ -284,7 +282,7 @@ class Feeder:
         if number != 0 or tame:  # only the first is followed by silence
             samples = np.resize(samples, max(count * preparation.hop, len(samples)))
         features = preparation.frames(samples, count)
-        unknown = preparation.kind is Kind.WAVEFORM and preparation.missing
+        unknown = preparation.kind is InputKind.WAVEFORM and preparation.missing
         if number == 2 and unknown and np.abs(features).max() < 1:
             features = sound.standardized(features)  # as wav2vec 2.0 and its kin take it
         return preparation, features

@@ -13,7 +13,7 @@ from narrowcast.verify.workloads.episodes import Input, Original
 from narrowcast.verify.workloads.surroundings import Surroundings
 
 
-class Kind(Enum):
+class InputKind(Enum):
     TOKENS = auto()
     EMBEDDED = auto()  # tokens that another model has looked up
     PICTURE = auto()
@@ -36,15 +36,15 @@ class Kind(Enum):
     SETTING = auto()
 
 
-DATA = tuple(kind for kind in Kind if kind.value < Kind.STATE.value)
-TEXT = (Kind.TOKENS, Kind.EMBEDDED)
-SOUND = (Kind.WAVEFORM, Kind.SPECTRUM, Kind.MEL)
+DATA = tuple(kind for kind in InputKind if kind.value < InputKind.STATE.value)
+TEXT = (InputKind.TOKENS, InputKind.EMBEDDED)
+SOUND = (InputKind.WAVEFORM, InputKind.SPECTRUM, InputKind.MEL)
 
 INTEGER_NAMES = {
-    Kind.RATE: r"^sr$|sampl\w*_?rate",
-    Kind.POSITIONS: r"position|pos_ids|^offset$|(start|input|cur\w*)_pos",
-    Kind.SEGMENTS: r"token_type|segment_id|type_ids",
-    Kind.LENGTH: r"length|_lens?$|seqlen",
+    InputKind.RATE: r"^sr$|sampl\w*_?rate",
+    InputKind.POSITIONS: r"position|pos_ids|^offset$|(start|input|cur\w*)_pos",
+    InputKind.SEGMENTS: r"token_type|segment_id|type_ids",
+    InputKind.LENGTH: r"length|_lens?$|seqlen",
 }
 WORDS = r"input_ids|tokens?$|token_ids|phone|text"
 AUDIO = r"input_values|audio|wav|speech|signal|pcm|samples"
@@ -91,12 +91,12 @@ def frequency_axis(one: Input, sizes: tuple[int, ...]) -> int | None:
     return None
 
 
-def time_axis(one: Input, kind: Kind) -> int:
+def time_axis(one: Input, kind: InputKind) -> int:
     """The axis along which a sound runs."""
     dims = dims_of(one)
-    bins = frequency_axis(one, MEL_BANDS if kind is Kind.MEL else FREQUENCY_BINS)
+    bins = frequency_axis(one, MEL_BANDS if kind is InputKind.MEL else FREQUENCY_BINS)
     axes = [axis for axis in range(len(dims) > 1, len(dims)) if axis != bins] or [0]
-    if kind is Kind.SPECTRUM and dims[-1] == 2:  # real and imaginary parts
+    if kind is InputKind.SPECTRUM and dims[-1] == 2:  # real and imaginary parts
         axes = axes[:-1] or [0]
     return max(axes, key=lambda a: (dim if isinstance(dim := dims[a], int) else 3, a))
 
@@ -108,7 +108,7 @@ class Interface:
         self.state = {before.name: after.name for before, after in feedback(model.graph).items()}
         self.kinds = {one.name: self._kind(one) for one in self.inputs}
 
-    def of(self, *kinds: Kind) -> list[Input]:
+    def of(self, *kinds: InputKind) -> list[Input]:
         return [one for one in self.inputs if self.kinds[one.name] in kinds]
 
     @cached_property
@@ -126,7 +126,7 @@ class Interface:
     @cached_property
     def has_encoder(self) -> bool:
         """Whether it goes on from what another model has encoded."""
-        return any(map(is_foreign, self.of(Kind.STATE))) or bool(self.of(Kind.ENCODED))
+        return any(map(is_foreign, self.of(InputKind.STATE))) or bool(self.of(InputKind.ENCODED))
 
     @cached_property
     def is_later_decoder(self) -> bool:
@@ -142,68 +142,68 @@ class Interface:
         """The data that a mask, a length or positions describe."""
         data = self.of(*DATA)
         if is_foreign(one):
-            return next(filter(is_foreign, data + self.of(Kind.STATE)), None)
+            return next(filter(is_foreign, data + self.of(InputKind.STATE)), None)
         prefix, axes = one.name.split("_")[0], set(dims_of(one)[1:]) - {""}
         alike = [other for other in data if other.name.split("_")[0] == prefix]
         alike += [o for o in data if any(isinstance(d, str) and d in axes for d in dims_of(o))]
         return next(iter(alike + self.of(*TEXT) + data), None)
 
-    def _kind(self, one: Input) -> Kind:
+    def _kind(self, one: Input) -> InputKind:
         dims, name, code = dims_of(one), one.name, one.dtype.kind
         single = all(dim == 1 for dim in dims)
         cache = named(r"past_key|^past[._]\d", name) and len(dims) >= 3 and len(self.inputs) > 1
         if name in self.state or cache:
-            return Kind.STATE
+            return InputKind.STATE
         if code in "OSU":
-            return Kind.STRINGS
+            return InputKind.STRINGS
         if code == "b" and single:
-            return Kind.CACHE_SWITCH if named("cache|past", name) else Kind.SWITCH
+            return InputKind.CACHE_SWITCH if named("cache|past", name) else InputKind.SWITCH
         if code == "b" or (named("mask", name) and dims):
-            return Kind.MASK
+            return InputKind.MASK
         if code in "iu" and (kind := self._integer_kind(one)):
             return kind
         few = all(isinstance(dim, int) and dim <= 4 for dim in dims)
         if len(dims) <= 1 and (few or named("timestep|speed|_scale$", name)):
-            return Kind.SETTING
+            return InputKind.SETTING
         return self._signal_kind(one)
 
-    def _integer_kind(self, one: Input) -> Kind | None:
+    def _integer_kind(self, one: Input) -> InputKind | None:
         dims = dims_of(one)
         for kind, pattern in INTEGER_NAMES.items():
-            if named(pattern, one.name) and (kind is not Kind.LENGTH or len(dims) <= 1):
+            if named(pattern, one.name) and (kind is not InputKind.LENGTH or len(dims) <= 1):
                 return kind
         if named(WORDS, one.name) and dims:
-            return Kind.TOKENS
+            return InputKind.TOKENS
         if graph_hints.table_rows(one.value):
-            return Kind.TOKENS if len(dims) == 2 else Kind.INTEGERS
+            return InputKind.TOKENS if len(dims) == 2 else InputKind.INTEGERS
         picture = one.dtype.itemsize == 1 and channel_axis(one) is not None
-        return None if picture or (one.dtype == "int16" and dims) else Kind.INTEGERS
+        return None if picture or (one.dtype == "int16" and dims) else InputKind.INTEGERS
 
-    def _signal_kind(self, one: Input) -> Kind:
+    def _signal_kind(self, one: Input) -> InputKind:
         dims, name = dims_of(one), one.name
         if named("inputs?_embeds", name) and len(dims) == 3:
-            return Kind.EMBEDDED
+            return InputKind.EMBEDDED
         if is_foreign(one) or named("decoder_out|image_embeddings", name):
-            return Kind.ENCODED
+            return InputKind.ENCODED
         # diffusers calls both the latents and the pictures `sample`.
         latent = name == "sample" and 3 not in (
             *dims[1:2],
             *(graph_hints.first_filter(one.value) or ())[1:2],
         )
         if latent or named("hidden|embed|latent|noise|state|cache", name):
-            return Kind.FEATURES
+            return InputKind.FEATURES
         if (bins := frequency_axis(one, FREQUENCY_BINS)) and (
             bins == len(dims) - 1 or dims[-1] in (1, 2) or isinstance(dims[-1], str)
         ):
-            return Kind.SPECTRUM
+            return InputKind.SPECTRUM
         bands = frequency_axis(one, MEL_BANDS if name != "x" else (80,))
         if bands and named(MEL, name):
-            return Kind.MEL
+            return InputKind.MEL
         if channel_axis(one) is not None:
-            return Kind.PICTURE
+            return InputKind.PICTURE
         along = [dim for dim in dims[len(dims) > 1 :] if dim not in (1, 2)]
         if len(along) == 1 and len(dims) <= 3:
-            rated = any(named(INTEGER_NAMES[Kind.RATE], other.name) for other in self.inputs)
+            rated = any(named(INTEGER_NAMES[InputKind.RATE], other.name) for other in self.inputs)
             long = (
                 isinstance(along[0], int) and along[0] >= LONG and not graph_hints.width(one.value)
             )
@@ -211,5 +211,5 @@ class Interface:
                 p.node and p.node.op in ("Conv", "STFT") for p in graph_hints.readers(one.value)
             )
             if rated or long or named(AUDIO, name, along[0]) or (filtered and self.state):
-                return Kind.WAVEFORM
-        return Kind.FEATURES
+                return InputKind.WAVEFORM
+        return InputKind.FEATURES

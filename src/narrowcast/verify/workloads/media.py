@@ -10,15 +10,15 @@ from narrowcast.errors import InputError
 from narrowcast.verify.workloads import pictures, sound
 from narrowcast.verify.workloads.episodes import Input
 from narrowcast.verify.workloads.feeds import Feeder, Recipe
-from narrowcast.verify.workloads.interface import DATA, SOUND, TEXT, Interface, Kind, dims_of
+from narrowcast.verify.workloads.interface import DATA, SOUND, TEXT, InputKind, Interface, dims_of
 from narrowcast.verify.workloads.samples import MEDIA, Given, Unsuited, checked
 from narrowcast.verify.workloads.siblings import FIRST_DECODER
 from narrowcast.verify.workloads.sizes import SAMPLE_RATE, Sizes, past_length, sequence_length
 from narrowcast.verify.workloads.surroundings import read_text
 
-Calls = list[Recipe]  # of one episode
+type Calls = list[Recipe]  # of one episode
 
-KINDS = {"text": TEXT, "sound": SOUND, "pictures": (Kind.PICTURE,)}
+KINDS = {"text": TEXT, "sound": SOUND, "pictures": (InputKind.PICTURE,)}
 BATCH_TOKENS = 512  # short texts share a call
 
 
@@ -58,7 +58,7 @@ def prepared(feeder: Feeder, sample: Given, accepted: Callable[[], Sizes]) -> li
 
 
 def _arrays(interface: Interface, sample: Given) -> Recipe:
-    optional = [one.name for one in interface.of(Kind.STATE, Kind.CACHE_SWITCH)]
+    optional = [one.name for one in interface.of(InputKind.STATE, InputKind.CACHE_SWITCH)]
     known = checked(sample, interface.inputs, optional)
     data = [known[one.name] for one in interface.of(*DATA)]
     if data and not data[0].size:
@@ -81,7 +81,7 @@ def _texts(feeder: Feeder, one: Input, path: Path) -> list[Calls]:
         raise InputError(
             f"{path}: holds no text, so it would verify nothing; give a file with some"
         )
-    dims = dims_of(one)[:-1] if interface.kinds[one.name] is Kind.EMBEDDED else dims_of(one)
+    dims = dims_of(one)[:-1] if interface.kinds[one.name] is InputKind.EMBEDDED else dims_of(one)
     batch, length = (dim if isinstance(dim, int) else 0 for dim in (1, *dims)[-2:])
 
     def call(group: list[list[int]]) -> Recipe:
@@ -93,7 +93,7 @@ def _texts(feeder: Feeder, one: Input, path: Path) -> list[Calls]:
     if length == 1 and interface.state:
         return [[call([[token]]) for token in row] for row in rows]
     # Padding changes the result of a model that has no mask, and is no part of a generation.
-    together = batch or (len(rows) if interface.of(Kind.MASK) and not interface.state else 1)
+    together = batch or (len(rows) if interface.of(InputKind.MASK) and not interface.state else 1)
     groups: list[list[list[int]]] = []
     for row in sorted(rows, key=len):
         count = len(groups[-1]) if groups else together

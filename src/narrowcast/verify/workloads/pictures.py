@@ -12,7 +12,7 @@ from narrowcast.verify.workloads.episodes import Input
 from narrowcast.verify.workloads.interface import channel_axis, dims_of, named
 from narrowcast.verify.workloads.surroundings import PREPROCESSOR, Surroundings
 
-Size = tuple[int, int]  # height and width
+type Size = tuple[int, int]  # height and width
 
 SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm"})
 SUFFIXES |= {".pgm", ".avif"}

@@ -17,7 +17,7 @@ from narrowcast.verify.workloads import extents, media, siblings
 from narrowcast.verify.workloads.costs import BUDGET, Costs, output_bytes
 from narrowcast.verify.workloads.episodes import CannotRun, Episode, Original, Step
 from narrowcast.verify.workloads.feeds import Feeder, Recipe
-from narrowcast.verify.workloads.interface import DATA, SOUND, Interface, Kind
+from narrowcast.verify.workloads.interface import DATA, SOUND, InputKind, Interface
 from narrowcast.verify.workloads.samples import Given, Unsuited, find
 from narrowcast.verify.workloads.sizes import SAMPLE_RATE, Sizes, growing_axes
 from narrowcast.verify.workloads.sound import RATES
@@ -198,9 +198,11 @@ class Recorder:
     def _hint(self, step: Step) -> Recipe:
         """Synthetic values in the shapes of a sample, beside its whole-number settings."""
         interface = self.interface
-        settings = interface.of(Kind.RATE, Kind.INTEGERS, Kind.SETTING, Kind.LENGTH)
+        settings = interface.of(
+            InputKind.RATE, InputKind.INTEGERS, InputKind.SETTING, InputKind.LENGTH
+        )
         known = {one.name: step.feeds[one.name] for one in settings if one.dtype.kind in "iu"}
-        rates = (int(step.feeds[one.name].max(initial=0)) for one in interface.of(Kind.RATE))
+        rates = (int(step.feeds[one.name].max(initial=0)) for one in interface.of(InputKind.RATE))
         rate = next((rate for rate in rates if rate in RATES), SAMPLE_RATE)
         shapes = {name: array.shape for name, array in step.feeds.items()}
         return Recipe(sizes=Sizes(rate=rate), known=known, shapes=shapes)

@@ -18,8 +18,8 @@ from narrowcast.storage.tensor import Array
 from narrowcast.verify.workloads import pictures, sound
 from narrowcast.verify.workloads.episodes import Feeds, Input
 
-Loose = Mapping[str, Any] | Array
-OwnReader = Callable[[Path], Loose | None]  # reads a format's own kind of test data, if any
+type Loose = Mapping[str, Any] | Array
+type OwnReader = Callable[[Path], Loose | None]  # reads a format's own kind of test data, if any
 DAMAGED = (ValueError, EOFError, MemoryError, NotImplementedError, zipfile.BadZipFile, zlib.error)
 MEDIA = {".txt": "text"} | dict.fromkeys(sound.SUFFIXES, "sound")
 MEDIA |= dict.fromkeys(pictures.SUFFIXES, "pictures")

@@ -11,7 +11,7 @@ from narrowcast.storage.tensor import Array
 from narrowcast.verify.workloads.costs import output_bytes
 from narrowcast.verify.workloads.episodes import Feeds, Input, Step
 from narrowcast.verify.workloads.feeds import Feeder, Recipe
-from narrowcast.verify.workloads.interface import Interface, Kind, dims_of, is_foreign, named
+from narrowcast.verify.workloads.interface import InputKind, Interface, dims_of, is_foreign, named
 from narrowcast.verify.workloads.samples import as_type
 from narrowcast.verify.workloads.sizes import Sizes, past_length
 from narrowcast.verify.workloads.stepping import likeliest
@@ -53,22 +53,22 @@ def following(feeder: Feeder, before: Step) -> Recipe:
     pools: Feeds = {}
     for one in interface.inputs:
         kind, options = interface.kinds[one.name], []
-        if kind is Kind.ENCODED or (
-            kind is Kind.STATE and (later or one.name not in interface.state)
+        if kind is InputKind.ENCODED or (
+            kind is InputKind.STATE and (later or one.name not in interface.state)
         ):
             options = [
                 outputs.get(one.name),
                 by_stem.get(stem(one.name)),
                 before.feeds.get(one.name),
             ]
-        if kind is Kind.ENCODED and not named("decoder_out", one.name):
+        if kind is InputKind.ENCODED and not named("decoder_out", one.name):
             options += [x for x in outputs.values() if x.dtype.kind == "f" and x.ndim > 1]
-        if kind is Kind.MASK and is_foreign(one):
+        if kind is InputKind.MASK and is_foreign(one):
             options = [before.feeds.get(one.name), before.feeds.get("attention_mask")]
         present = [x for x in options if x is not None]
         if (fitting := next((x for x in present if _fits(x, one)), None)) is not None:
             known[one.name] = as_type(fitting, one.dtype, strict=False)
-        elif kind is Kind.ENCODED:  # a joiner takes single frames
+        elif kind is InputKind.ENCODED:  # a joiner takes single frames
             alike = [x for x in present if x.shape[-1:] == dims_of(one)[-1:]]
             pools |= {one.name: alike[0]} if alike else {}
     batches = (

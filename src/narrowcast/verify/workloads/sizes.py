@@ -12,8 +12,8 @@ from narrowcast.verify.workloads.episodes import Input
 from narrowcast.verify.workloads.interface import (
     DATA,
     SOUND,
+    InputKind,
     Interface,
-    Kind,
     channel_axis,
     dims_of,
     is_foreign,
@@ -21,7 +21,7 @@ from narrowcast.verify.workloads.interface import (
     time_axis,
 )
 
-Shapes = dict[str, tuple[int, ...]]
+type Shapes = dict[str, tuple[int, ...]]
 
 VIDEO_FRAMES = 16
 SAMPLE_RATE = 16_000
@@ -66,9 +66,9 @@ LADDER = (
 def stated(interface: Interface) -> list[Sizes]:
     """The sizes that the settings or the graph ask for."""
     found = []
-    if interface.of(Kind.PICTURE) and (size := pictures.exact_size(interface.near)):
+    if interface.of(InputKind.PICTURE) and (size := pictures.exact_size(interface.near)):
         found.append(Sizes(height=size[0], width=size[1]))
-    if interface.of(Kind.MEL) and (frames := interface.near.number("nb_max_frames")):
+    if interface.of(InputKind.MEL) and (frames := interface.near.number("nb_max_frames")):
         found.append(Sizes(frames=frames))
     for one in interface.of(*DATA):
         found += [_square(n, length=n, frames=n, samples=n) for n in graph_hints.extents(one.value)]
@@ -78,7 +78,7 @@ def stated(interface: Interface) -> list[Sizes]:
 def ladder(interface: Interface) -> list[Sizes]:
     if not interface.streams:
         return list(LADDER)
-    silero = interface.of(Kind.RATE) and len(interface.state) == 1
+    silero = interface.of(InputKind.RATE) and len(interface.state) == 1
     chunk = Sizes(length=1, samples=sound.SILERO_CHUNK if silero else 512, frames=1)
     return [chunk, replace(chunk, past=1), *LADDER]
 
@@ -112,7 +112,7 @@ def shapes(interface: Interface, sizes: Sizes, known: Mapping[str, tuple[int, ..
     by_name: dict[int | str, int] = {}
     # Masks and positions take their sizes from the data, so they come last.
     order = {
-        one.name: (one.name not in known, interface.kinds[one.name] not in (*DATA, Kind.STATE))
+        one.name: (one.name not in known, interface.kinds[one.name] not in (*DATA, InputKind.STATE))
         for one in interface.inputs
     }
     for one in sorted(interface.inputs, key=lambda one: order[one.name]):
@@ -121,15 +121,17 @@ def shapes(interface: Interface, sizes: Sizes, known: Mapping[str, tuple[int, ..
         for axis, dim in enumerate(() if one.name in known else dims):
             if isinstance(dim, int):
                 size = dim
-            elif kind is Kind.STATE:
+            elif kind is InputKind.STATE:
                 size = _state_size(interface, one, axis, sizes)
-            elif kind is Kind.PICTURE and axis == channel_axis(one):
+            elif kind is InputKind.PICTURE and axis == channel_axis(one):
                 size = _data_size(one, kind, axis, sizes)
             elif kind in DATA:
                 size = by_name.get(dim) or _data_size(one, kind, axis, sizes)
             else:
                 size = _following_size(interface, one, axis, found, sizes)
-                covers_past = kind is Kind.MASK and axis == len(dims) - 1 and not is_foreign(one)
+                covers_past = (
+                    kind is InputKind.MASK and axis == len(dims) - 1 and not is_foreign(one)
+                )
                 if covers_past and interface.state:
                     size += past_length(interface, found)
                 else:
@@ -149,7 +151,7 @@ def past_length(interface: Interface, shapes: Mapping[str, tuple[int, ...]]) -> 
 
 def growing_axes(interface: Interface) -> Iterator[tuple[str, int]]:
     marked = Sizes(past=-1)
-    for one in interface.of(Kind.STATE):
+    for one in interface.of(InputKind.STATE):
         for axis, dim in enumerate(() if is_foreign(one) else dims_of(one)):
             if isinstance(dim, str) and _state_size(interface, one, axis, marked) == marked.past:
                 yield one.name, axis
@@ -159,14 +161,14 @@ def _is_batch(axis: int, dim: int | str) -> bool:
     return named("batch|n_audio", dim) if axis else not named("seq|time|len", dim)
 
 
-def _data_size(one: Input, kind: Kind, axis: int, sizes: Sizes) -> int:
+def _data_size(one: Input, kind: InputKind, axis: int, sizes: Sizes) -> int:
     dims = dims_of(one)
     dim, rank = dims[axis], len(dims)
     if kind in SOUND and axis == time_axis(one, kind):
-        return sizes.samples if kind is Kind.WAVEFORM else sizes.frames
-    if kind is Kind.TOKENS and rank == 1 and not named("batch", dim):
+        return sizes.samples if kind is InputKind.WAVEFORM else sizes.frames
+    if kind is InputKind.TOKENS and rank == 1 and not named("batch", dim):
         return sizes.length
-    colours = channel_axis(one) if kind is Kind.PICTURE else None
+    colours = channel_axis(one) if kind is InputKind.PICTURE else None
     if _is_batch(axis, dim) and (axis or rank > 3 or colours is None):
         return sizes.batch
     if axis == 1 and (filters := graph_hints.first_filter(one.value)):
@@ -204,12 +206,12 @@ def _following_size(
     """A dynamic axis of a mask or the like, from the shape of the data that it describes."""
     dims, data = dims_of(one), interface.subject(one)
     subject = found.get(data.name) if data else None
-    along = interface.kinds[one.name] is Kind.POSITIONS and len(dims) == 1
+    along = interface.kinds[one.name] is InputKind.POSITIONS and len(dims) == 1
     if not (subject and data):
         return sizes.batch if _is_batch(axis, dims[axis]) and not along else sizes.length
     if _is_batch(axis, dims[axis]) and not along:
         return subject[0] if len(subject) > 1 else sizes.batch
-    if interface.kinds[data.name] is Kind.PICTURE:
+    if interface.kinds[data.name] is InputKind.PICTURE:
         return subject[max(axis - len(dims), -len(subject))]
     return sequence_length(interface, data, subject)
 

@@ -13,8 +13,8 @@ from narrowcast.verify.workloads.episodes import Input
 from narrowcast.verify.workloads.interface import (
     FREQUENCY_BINS,
     MEL_BANDS,
+    InputKind,
     Interface,
-    Kind,
     dims_of,
     frequency_axis,
     named,
@@ -97,18 +97,23 @@ class Preparation:
         self.near, self.one, self.kind = interface.near, one, interface.kinds[one.name]
         near, dims = self.near, dims_of(one)
         stated = stated_rate(near)
-        self.rate = stated or (rate if interface.of(Kind.RATE) else SPEECH_RATE)
+        self.rate = stated or (rate if interface.of(InputKind.RATE) else SPEECH_RATE)
         self.extractor = str(near.setting("feature_extractor_type", "model_type") or "")
         self.time = time_axis(one, self.kind)
-        self.bins = frequency_axis(one, MEL_BANDS if self.kind is Kind.MEL else FREQUENCY_BINS)
-        self.bands = int(dims[self.bins]) if self.bins and self.kind is not Kind.WAVEFORM else 0
-        self.hop, self.missing = 1, "" if stated or interface.of(Kind.RATE) else "sampling_rate"
+        self.bins = frequency_axis(one, MEL_BANDS if self.kind is InputKind.MEL else FREQUENCY_BINS)
+        self.bands = (
+            int(dims[self.bins]) if self.bins and self.kind is not InputKind.WAVEFORM else 0
+        )
+        self.hop, self.missing = (
+            1,
+            "" if stated or interface.of(InputKind.RATE) else "sampling_rate",
+        )
         self.transform: Callable[[Array], Array] = self._waveform
-        if self.kind is Kind.SPECTRUM:
+        if self.kind is InputKind.SPECTRUM:
             hop = near.number("hop_length", "hop_size", most=LONGEST_WINDOW)
             self.transform, self.hop = self._spectrum, hop or self.bands - 1
             self.missing = " and ".join(filter(None, (self.missing, "hop_length" * (not hop))))
-        elif self.kind is Kind.MEL:
+        elif self.kind is InputKind.MEL:
             whisper = named("whisper", self.extractor)
             known = whisper or named(f"speech_?(2|to)_?text|^AST|{KALDI_MODELS}", self.extractor)
             guess = not known and (
@@ -127,7 +132,9 @@ class Preparation:
 
     def advance(self, chunk: int) -> int:
         """How far a stream moves on from one call to the next."""
-        overlaps = self.kind is Kind.WAVEFORM and chunk * SPEECH_RATE == SILERO_CHUNK * self.rate
+        overlaps = (
+            self.kind is InputKind.WAVEFORM and chunk * SPEECH_RATE == SILERO_CHUNK * self.rate
+        )
         return chunk - overlaps * chunk // 9
 
     def given(self, sound: Sound, origin: object, chunk: int | None) -> list[Array]:
@@ -210,7 +217,7 @@ class Preparation:
         levels = _fitted(levels, self.near.number("max_length", most=LONGEST_WINDOW) or 1024)
         mean, deviation = map(self.near.preprocessor.get, ("mean", "std"))
         if isinstance(mean, float) and isinstance(deviation, float):
-            return (levels - mean) / (2 * deviation)
+            return np.asarray((levels - mean) / (2 * deviation))
         return levels
 
 

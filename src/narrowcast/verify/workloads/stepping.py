@@ -9,10 +9,15 @@ from msgspec.structs import replace
 from narrowcast.storage.tensor import Array
 from narrowcast.verify.workloads.episodes import Feeds, Input, Step
 from narrowcast.verify.workloads.feeds import Feeder, Recipe
-from narrowcast.verify.workloads.interface import DATA, Interface, Kind, dims_of, is_foreign
+from narrowcast.verify.workloads.interface import DATA, InputKind, Interface, dims_of, is_foreign
 from narrowcast.verify.workloads.sizes import past_length, sequence_length
 
-FOLLOWING = (Kind.MASK, Kind.POSITIONS, Kind.SEGMENTS, Kind.LENGTH)  # these describe the data
+FOLLOWING = (
+    InputKind.MASK,
+    InputKind.POSITIONS,
+    InputKind.SEGMENTS,
+    InputKind.LENGTH,
+)  # these describe the data
 
 
 def steps_after(
@@ -36,7 +41,7 @@ def steps_after(
     sources: dict[str, tuple[int, str]] = {}
     seen = tokens_seen(interface, last.feeds)
     for number in count(1):
-        for one in interface.of(Kind.STATE):
+        for one in interface.of(InputKind.STATE):
             output = interface.state.get(one.name)
             # A merged decoder gives the encoder's keys and values once, and placeholders later.
             if output and not (one.name in sources and is_foreign(one)):
@@ -62,7 +67,7 @@ def _unchanging(interface: Interface) -> list[str]:
     """The inputs that stay as they are from call to call, such as settings and an encoder's."""
     data = [interface.driver] if interface.reads_text else interface.of(*DATA)
     following = [one for one in interface.of(*FOLLOWING) if interface.subject(one) in data]
-    changing = [*data, *following, *interface.of(Kind.CACHE_SWITCH)]
+    changing = [*data, *following, *interface.of(InputKind.CACHE_SWITCH)]
     return [one.name for one in interface.inputs if one not in changing or is_foreign(one)]
 
 
@@ -70,7 +75,7 @@ def tokens_seen(interface: Interface, feeds: Feeds) -> int:
     """How many tokens, or frames, the state holds after a call."""
     assert interface.driver
     shapes = {name: array.shape for name, array in feeds.items()}
-    switches = (feeds[one.name] for one in interface.of(Kind.CACHE_SWITCH))
+    switches = (feeds[one.name] for one in interface.of(InputKind.CACHE_SWITCH))
     past = past_length(interface, shapes) if all(switch.all() for switch in switches) else 0
     return past + sequence_length(interface, interface.driver, shapes[interface.driver.name])
 
@@ -107,11 +112,11 @@ def _ends(interface: Interface, ids: Array) -> bool:
 
 def _keep_padding(interface: Interface, before: Feeds, feeds: Feeds, known: Feeds) -> None:
     """A user's prompt may be padded on the left, which its mask and positions go on showing."""
-    for one in interface.of(Kind.MASK, Kind.POSITIONS) if interface.reads_text else ():
+    for one in interface.of(InputKind.MASK, InputKind.POSITIONS) if interface.reads_text else ():
         old, new = before[one.name], feeds[one.name]
         if one.name in known or not old.ndim == new.ndim == 2 or len(old) != len(new):
             continue
-        if interface.kinds[one.name] is Kind.POSITIONS:
+        if interface.kinds[one.name] is InputKind.POSITIONS:
             new += old[:, -1:] + 1 - new[:, :1]
         elif new.shape[1] > old.shape[1]:
             new[:, : old.shape[1]] = old

@@ -19,7 +19,7 @@ from narrowcast.verify.workloads.episodes import (
     Result,
     Step,
 )
-from narrowcast.verify.workloads.interface import Interface, Kind, is_foreign
+from narrowcast.verify.workloads.interface import InputKind, Interface, is_foreign
 
 GAINS = (4, 1 / 16)
 ALLOWANCE = 3  # times the tolerance
@@ -33,7 +33,7 @@ PROBE_WORK, CHEAP_WORK, LARGEST_VALUE = 6e9, 5e8, 1 << 23
 
 SETTLING = NORMALIZERS | {Role.BOUNDED, Role.PERIODIC, Role.COMPARE, Role.RANK}
 
-Axes = Mapping[str, list[int]]  # the dynamic axes of each input, without the batch
+type Axes = Mapping[str, list[int]]  # the dynamic axes of each input, without the batch
 
 
 class Growth(NamedTuple):
@@ -93,7 +93,8 @@ def stress(model: Original, episodes: Sequence[Episode]) -> Stress:
     inputs = [
         one
         for one in model.inputs
-        if interface.kinds[one.name] not in (Kind.STATE, Kind.ENCODED) and not is_foreign(one)
+        if interface.kinds[one.name] not in (InputKind.STATE, InputKind.ENCODED)
+        and not is_foreign(one)
     ]
     # A synthetic call, so that the user's samples take no evidence away.
     base = min(episodes, key=lambda e: (e.origin == "given", e.steps[0].result.work)).steps[0]
@@ -124,10 +125,10 @@ def _scaled(model: Original, signals: list[str], feeds: Feeds) -> Iterator[Step]
 
 def _signals(interface: Interface) -> list[str]:
     """The inputs whose level is up to the caller."""
-    found = interface.of(Kind.WAVEFORM, Kind.SPECTRUM)
-    found += [] if interface.reads_text else interface.of(Kind.FEATURES)
+    found = interface.of(InputKind.WAVEFORM, InputKind.SPECTRUM)
+    found += [] if interface.reads_text else interface.of(InputKind.FEATURES)
     found += [
-        one for one in interface.of(Kind.PICTURE) if not pictures.is_known(one, interface.near)
+        one for one in interface.of(InputKind.PICTURE) if not pictures.is_known(one, interface.near)
     ]
     return [one.name for one in found if one.dtype.kind == "f"]
 

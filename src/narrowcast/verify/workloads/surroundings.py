@@ -48,14 +48,14 @@ class Surroundings:
         if path := self.file(pattern):
             try:
                 return read_text(path)
-            except (OSError, InputError):
+            except OSError, InputError:
                 self.damaged.append(path)
         return ""
 
     def table(self, pattern: str) -> dict[str, Any]:
         try:
             content = json.loads(self.text(pattern) or "{}")
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             content = None
         if not isinstance(content, dict) and (path := self.file(pattern)):
             self.damaged.append(path)

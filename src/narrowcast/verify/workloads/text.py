@@ -1,7 +1,5 @@
 """Text as token ids: by the tokenizer beside the model, or by an imitation of one."""
 
-from __future__ import annotations  # naming numpy.random imports it
-
 import re
 from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache
@@ -14,10 +12,10 @@ from msgspec import Struct
 from narrowcast.errors import InputError
 from narrowcast.verify.workloads import graph_hints
 from narrowcast.verify.workloads.episodes import Input
-from narrowcast.verify.workloads.interface import Interface, Kind, dims_of, named
+from narrowcast.verify.workloads.interface import InputKind, Interface, dims_of, named
 
-Ids = list[int]
-Encode = Callable[[str, bool], Ids]  # of a text, with or without the special tokens round it
+type Ids = list[int]
+type Encode = Callable[[str, bool], Ids]  # of a text, with or without the special tokens round it
 
 # What is said in speech/, as text and as phonemes.
 SPOKEN = (
@@ -205,7 +203,7 @@ class Text:
 
     def _imitation(self) -> Tokenizer | None:
         """From a bare vocabulary, or from the inputs that a family of voices has."""
-        near, settings = self.near, {one.name for one in self.interface.of(Kind.SETTING)}
+        near, settings = self.near, {one.name for one in self.interface.of(InputKind.SETTING)}
         if isinstance(stated := near.setting("phoneme_id_map"), dict):
             ids = {k: v[0] for k, v in stated.items() if isinstance(v, list) and v}
             return _phonetic({k: v for k, v in ids.items() if isinstance(v, int)}, exact=True)

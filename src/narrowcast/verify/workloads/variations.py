@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from narrowcast.verify.workloads import graph_hints
 from narrowcast.verify.workloads.feeds import Feeder
-from narrowcast.verify.workloads.interface import SOUND, Kind, dims_of
+from narrowcast.verify.workloads.interface import SOUND, InputKind, dims_of
 from narrowcast.verify.workloads.sizes import Sizes
 
 
@@ -22,7 +22,7 @@ def variations(feeder: Feeder) -> list[Variation]:
         return [Variation(1)]
     if interface.streams:
         # A model that branches on the sample rate has a second network for telephone speech.
-        branches = any(graph_hints.is_compared(one.value) for one in interface.of(Kind.RATE))
+        branches = any(graph_hints.is_compared(one.value) for one in interface.of(InputKind.RATE))
         telephone = [Variation(0.15, {"rate": 8000}, needed=True)] * branches
         return [Variation(0.55), Variation(0.3), *telephone]
     large = [
@@ -32,7 +32,7 @@ def variations(feeder: Feeder) -> list[Variation]:
     ]
     if interface.reads_text:
         return _for_text(feeder, large)
-    if interface.of(Kind.PICTURE, *SOUND):
+    if interface.of(InputKind.PICTURE, *SOUND):
         return [
             Variation(share, sizes) for share, sizes in zip((0.4, 0.35, 0.25), large, strict=True)
         ]
@@ -60,6 +60,6 @@ def _for_text(feeder: Feeder, large: list[dict[str, int]]) -> list[Variation]:
         outliers = count > 0 and not interface.is_later_decoder
         return [Variation(0.4), Variation(0.3, words), *[Variation(0, words, 0, True)] * outliers]
     batch, *others = dims_of(interface.driver)
-    if isinstance(batch, str) and others and not interface.of(Kind.PICTURE, *SOUND):
+    if isinstance(batch, str) and others and not interface.of(InputKind.PICTURE, *SOUND):
         return found + [Variation(0, {"batch": count, "length": 6}, 0, needed=True)] * bool(count)
     return found + [Variation(0, {}, first, needed=not first) for first in range(count)]

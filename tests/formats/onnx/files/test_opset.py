@@ -2,7 +2,7 @@ import pytest
 from support.onnx_models import dense
 
 from narrowcast.devices import CUDA
-from narrowcast.formats.onnx.files.model import Model, bodies
+from narrowcast.formats.onnx.files.model import OnnxModel, bodies
 from narrowcast.formats.onnx.files.opset import raised
 
 BRANCHES = """h = MatMul(x, W) y = If (c) <
@@ -18,7 +18,7 @@ def test_annotations_survive_at_every_depth():
         node.metadata_props.add(key="origin", value=node.op_type)
         configuration = node.device_configurations.add(configuration_id="pair", pipeline_stage=1)
         configuration.sharding_spec.add(tensor_name=node.input[0], device=[0, 1])
-    result = raised(Model(model), 22).proto
+    result = raised(OnnxModel(model), 22).proto
     assert result.opset_import[0].version == 22 and result.configuration == model.configuration
 
     def annotations(proto):
@@ -29,7 +29,9 @@ def test_annotations_survive_at_every_depth():
 
 
 def test_a_lost_kernel_is_named():
-    model = Model(dense("y = MaxPool <kernel_shape = [1]> (x)", "float[1,2,4] y", "float[1,2,4] x"))
+    model = OnnxModel(
+        dense("y = MaxPool <kernel_shape = [1]> (x)", "float[1,2,4] y", "float[1,2,4] x")
+    )
     assert raised(model, 22).proto.opset_import[0].version == 22
     with pytest.raises(ValueError, match="no MaxPool there for cuda"):
         raised(model, 22, CUDA)

@@ -16,7 +16,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from narrowcast.errors import UnverifiedError
-from narrowcast.formats.checkpoints.folder import Model
+from narrowcast.formats.checkpoints.folder import ShardedModel
 from narrowcast.numeric.formats import FLOAT32, Format
 from narrowcast.options import Options
 from narrowcast.results import Verification
@@ -40,7 +40,7 @@ class Verdict(Struct, frozen=True):
 
 
 def verdict(
-    before: Model, after: Callable[[], Model], target: Format | None, options: Options
+    before: ShardedModel, after: Callable[[], ShardedModel], target: Format | None, options: Options
 ) -> Verdict:
     """`target` is the type that the result should compute in, if that is to change."""
     checks, home = options.checks, before.shards[0].contents.path.parent
@@ -80,7 +80,7 @@ def refuse_too_large(weights: int) -> None:
 
 
 def _run(
-    before: Model, after: Model, home: Path, target: Format | None, options: Options
+    before: ShardedModel, after: ShardedModel, home: Path, target: Format | None, options: Options
 ) -> Verdict:
     checks = options.checks
     options.progress("Verifying", 0, 3)
@@ -118,7 +118,7 @@ def _run(
     return Verdict(result, computes, obstacle)
 
 
-def _obstacle(miss: str, run: "Run", reference: "Run", target: Format) -> str:
+def _obstacle(miss: str, run: Run, reference: Run, target: Format) -> str:
     """Names the first layer that overflows, if one does."""
     lost = [name for name, peak in run.peaks.items() if peak == math.inf]
     lost = [name for name in lost if reference.peaks.get(name, math.inf) < math.inf]

@@ -23,7 +23,7 @@ from narrowcast.verify.workloads.samples import MEDIA, Given, Unsuited
 from narrowcast.verify.workloads.surroundings import read_text
 from narrowcast.verify.workloads.text import SPOKEN, WRITTEN
 
-Batch = dict[str, Any]
+type Batch = dict[str, Any]
 
 MEDIUM_OF = {
     "input_ids": "text",

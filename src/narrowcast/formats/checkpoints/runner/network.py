@@ -20,7 +20,7 @@ from huggingface_hub import constants
 from msgspec import Struct
 
 from narrowcast.errors import NarrowcastError
-from narrowcast.formats.checkpoints.folder import Model
+from narrowcast.formats.checkpoints.folder import ShardedModel
 from narrowcast.formats.checkpoints.runner import NotRun, refuse_too_large
 from narrowcast.formats.checkpoints.runner.batches import Batches
 from narrowcast.formats.checkpoints.states import torch_of
@@ -30,7 +30,7 @@ from narrowcast.options import Sample
 from narrowcast.storage.pieces import Converted
 from narrowcast.storage.tensor import Array, Tensor
 
-Outputs = dict[str, Array]
+type Outputs = dict[str, Array]
 
 NAMES_CODE = ("auto_map", "custom_pipelines", "_implementation", "trust_remote_code", "kernels")
 HEADS = ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM")  # tried where the configuration names no class
@@ -61,7 +61,7 @@ def quiet() -> Iterator[None]:
 class Network:
     """An architecture with its samples, and the `reference` run of the source on them."""
 
-    def __init__(self, source: Model, home: Path, inputs: Sequence[Sample]) -> None:
+    def __init__(self, source: ShardedModel, home: Path, inputs: Sequence[Sample]) -> None:
         self._settings = _without_code(source.config)
         kind = self._settings["model_type"]
         if kind not in transformers.CONFIG_MAPPING:
@@ -94,7 +94,7 @@ class Network:
             raise NotRun("the source itself gives NaN on the samples")
         self.uncovered = _uncovered(model, self.reference)
 
-    def run(self, weights: Model, format: Format) -> Run:
+    def run(self, weights: ShardedModel, format: Format) -> Run:
         return self._ran(self._loaded(weights, format), format)
 
     def _config(self) -> Any:
@@ -102,7 +102,7 @@ class Network:
         kind = transformers.CONFIG_MAPPING[self._settings["model_type"]]
         return kind.from_dict(_without_code(self._settings))
 
-    def _loaded(self, weights: Model, format: Format) -> Any:
+    def _loaded(self, weights: ShardedModel, format: Format) -> Any:
         gc.collect()  # the model before this one has cycles
         with _failures(f"transformers cannot load it in {format}"):
             state = {tensor.name: _values(tensor, format) for tensor in weights.tensors}
@@ -136,7 +136,7 @@ class Network:
 def _failures(what: str) -> Iterator[None]:
     try:
         yield
-    except (NotRun, NarrowcastError):
+    except NotRun, NarrowcastError:
         raise
     except Exception as error:  # an architecture may raise anything
         cause = " ".join(str(error).split())[:160] or type(error).__name__

@@ -8,8 +8,8 @@ from narrowcast.errors import InputError
 from narrowcast.numeric.encodings import SCALED
 from narrowcast.numeric.formats import E8M0
 
-Config = dict[str, Any]
-Metadata = Mapping[str, str] | None
+type Config = dict[str, Any]
+type Metadata = Mapping[str, str] | None
 
 KEY = "quantization_config"
 KEYS = (KEY, "compression_config")  # the second is what early compressed-tensors wrote

@@ -7,11 +7,11 @@ would take any other layer's codes for its weights, so a tensor in doubt stays w
 import re
 from collections.abc import Mapping
 
-from narrowcast.reasons import Kind, Reason
+from narrowcast.reasons import Reason, ReasonKind
 from narrowcast.storage.tensor import Tensor
 
 
-class Unscaled(Kind):
+class Unscaled(ReasonKind):
     EMBEDDING = "an embedding, which loaders do not scale"
     HEAD = "an output head, whose errors reach the result directly"
     ROUTER = "a router, where a small error picks other experts"

@@ -221,7 +221,7 @@ def _comfy_format(tensors: Sequence[Tensor], metadata: configs.Metadata) -> Form
             str(entry if isinstance(entry, str) else entry.get("format")): layer
             for layer, entry in layers.items()
         }
-    except (ValueError, TypeError, AttributeError, RecursionError):
+    except ValueError, TypeError, AttributeError, RecursionError:
         raise unknown_layout("ComfyUI's description of the layers is malformed") from None
     for name, layer in names.items():
         if not name.startswith("float8") or name not in BY_NAME:

@@ -40,7 +40,7 @@ EXPERT_FAULTS = {
     "nvfp4": "ignores the global scale, and so gives wrong results, for",
 }
 
-Map = Callable[..., Iterable[Any]]
+type Map = Callable[..., Iterable[Any]]
 
 
 class Encoder(Struct, frozen=True):

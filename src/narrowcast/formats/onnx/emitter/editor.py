@@ -6,7 +6,7 @@ from collections.abc import Iterable, MutableSequence
 from onnx import FunctionProto, GraphProto, NodeProto
 
 from narrowcast.formats.onnx.files.model import (
-    Model,
+    OnnxModel,
     bodies,
     input_names,
     nested,
@@ -85,7 +85,7 @@ class Editor:
         else:
             body.output[place.slot] = name
 
-    def finish(self) -> Model:
+    def finish(self) -> OnnxModel:
         for index in sorted(self._inserted, reverse=True):  # children first, as parents get copied
             body, inserted = self.bodies[index], self._inserted[index]
             nodes, starts = list(inserted.get(-1, ())), []

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from onnx import AttributeProto, GraphProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from narrowcast.formats.onnx.emitter.editor import Editor
-from narrowcast.formats.onnx.files.model import CODES, INLINE_BYTES, Model, cast_node, opsets
+from narrowcast.formats.onnx.files.model import CODES, INLINE_BYTES, OnnxModel, cast_node, opsets
 from narrowcast.formats.onnx.importer.inference import tensor_type
 from narrowcast.formats.onnx.importer.operators import INDIFFERENT
 from narrowcast.formats.onnx.importer.scopes import BOUNDARY, Description, Place
@@ -29,7 +29,7 @@ class Type(NamedTuple):
     carrier: Format | None  # that the tensor is declared as
 
 
-def emit(description: Description, plan: Plan) -> Model:
+def emit(description: Description, plan: Plan) -> OnnxModel:
     return Emitter(description, plan).apply().finish()
 
 

@@ -3,13 +3,20 @@
 from onnx import FunctionProto, ModelProto, NodeProto
 
 from narrowcast.errors import InputError
-from narrowcast.formats.onnx.files.model import MARKER, Body, Model, named_tensors, nested, roots
+from narrowcast.formats.onnx.files.model import (
+    MARKER,
+    Body,
+    OnnxModel,
+    named_tensors,
+    nested,
+    roots,
+)
 from narrowcast.storage.pieces import Converted
 
 MAX_CALL_DEPTH = 64
 MAX_EXPANDED_NODES = 2_000_000
 
-Key = tuple[str, str, str]
+type Key = tuple[str, str, str]
 
 
 def key_of(item: FunctionProto | NodeProto) -> Key:
@@ -20,7 +27,7 @@ def _calls(body: Body, functions: dict[Key, FunctionProto]) -> list[NodeProto]:
     return [node for inner in nested(body) for node in inner.node if key_of(node) in functions]
 
 
-def specialize(model: Model) -> None:
+def specialize(model: OnnxModel) -> None:
     """Make every call refer to a copy of its function that no other call shares."""
     proto = model.proto
     originals = {key_of(function): function for function in proto.functions}
@@ -35,7 +42,7 @@ def specialize(model: Model) -> None:
         pending += _calls(copy, originals)
 
 
-def spell_out_defaults(model: Model) -> None:
+def spell_out_defaults(model: OnnxModel) -> None:
     """Give each call the attributes that it leaves to its function. ONNX's inliner drops those."""
     functions = {key_of(function): function for function in model.proto.functions}
     _refuse_explosion(model, functions)
@@ -45,7 +52,7 @@ def spell_out_defaults(model: Model) -> None:
         call.attribute.extend(default for default in defaults if default.name not in given)
 
 
-def _refuse_explosion(model: Model, functions: dict[Key, FunctionProto]) -> None:
+def _refuse_explosion(model: OnnxModel, functions: dict[Key, FunctionProto]) -> None:
     known: dict[Key, tuple[int, int]] = {}
 
     def extent(body: Body, depth: int) -> tuple[int, int]:
@@ -69,7 +76,7 @@ def _refuse_explosion(model: Model, functions: dict[Key, FunctionProto]) -> None
         )
 
 
-def merge(model: Model) -> None:
+def merge(model: OnnxModel) -> None:
     """Undo `specialize`. Copies that came to differ stay apart, under numbered names."""
     proto = model.proto
     copies = {key_of(function): function for function in proto.functions if MARKER in function.name}
@@ -97,7 +104,7 @@ def merge(model: Model) -> None:
     proto.functions.extend(merged)
 
 
-def _share_payloads(model: Model) -> None:
+def _share_payloads(model: OnnxModel) -> None:
     """Let equal payloads have one placeholder, so that equal functions have equal bytes."""
     places: dict[object, str] = {}
     functions_only = ModelProto(functions=model.proto.functions)

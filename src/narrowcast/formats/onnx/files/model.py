@@ -23,7 +23,7 @@ from narrowcast.numeric.modes import Mode
 from narrowcast.storage.pieces import Converted, Piece, Reserved, as_tensor, size_of
 from narrowcast.storage.tensor import Tensor
 
-Body = GraphProto | FunctionProto
+type Body = GraphProto | FunctionProto
 
 INLINE_BYTES = 1024  # smaller tensors stay in the skeleton, where shape inference can read them
 # ONNX takes a location that starts with "#" to be in memory. No file can guess the rest.
@@ -34,7 +34,7 @@ FORMATS = {code: BY_NAME[name] for code, name in TYPE_NAMES.items() if name in B
 CODES = {format: code for code, format in FORMATS.items()}
 
 
-class Model(Struct):
+class OnnxModel(Struct):
     """A tensor in `proto` may be a placeholder for one of the `payloads`."""
 
     proto: ModelProto
@@ -45,10 +45,10 @@ class Model(Struct):
     def name(self) -> str:
         return str(self.files[0]) if self.files else "the model"
 
-    def copy(self) -> "Model":
+    def copy(self) -> OnnxModel:
         proto = ModelProto()
         proto.CopyFrom(self.proto)
-        return Model(proto, list(self.payloads), self.files)
+        return OnnxModel(proto, list(self.payloads), self.files)
 
     def store(self, tensor: TensorProto, data: Piece) -> None:
         """Make `data` the little-endian contents of `tensor`."""

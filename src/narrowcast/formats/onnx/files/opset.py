@@ -6,7 +6,7 @@ from onnx import GraphProto, NodeProto, helper, version_converter
 from narrowcast.devices import CPU, DEVICES, Device
 from narrowcast.errors import InputError
 from narrowcast.formats.onnx.files import functions
-from narrowcast.formats.onnx.files.model import Model, bodies, domain_of, named_tensors, opsets
+from narrowcast.formats.onnx.files.model import OnnxModel, bodies, domain_of, named_tensors, opsets
 from narrowcast.formats.onnx.importer.inference import ONNX_ERRORS
 from narrowcast.formats.onnx.importer.operators import ROLES
 from narrowcast.formats.onnx.importer.schemas import signature
@@ -20,7 +20,7 @@ MISCONVERTED = {"GroupNormalization": 21, "Hardmax": 13, "Scan": 9}
 OLD_RESIZING = 11  # before it, Resize and Upsample had what are now other settings than the default
 
 
-def upgraded(model: Model, policy: Policy) -> tuple[Model, list[str]]:
+def upgraded(model: OnnxModel, policy: Policy) -> tuple[OnnxModel, list[str]]:
     """The model at an opset that suits the targets, and what the user should know about that."""
     current, device = opsets(model.proto).get("", STEPS[-1]), DEVICES[policy.device]
     if BFLOAT16 not in policy.targets.values():
@@ -49,7 +49,7 @@ def upgraded(model: Model, policy: Policy) -> tuple[Model, list[str]]:
     return model, notes
 
 
-def raised(model: Model, opset: int, device: Device = CPU) -> Model:
+def raised(model: OnnxModel, opset: int, device: Device = CPU) -> OnnxModel:
     """A copy at a higher opset, with the same names for its values.
 
     Raises ValueError with the cause if that would change its meaning, or cost it a kernel.
@@ -64,7 +64,7 @@ def raised(model: Model, opset: int, device: Device = CPU) -> Model:
         raise ValueError(" ".join(str(error).split())[-200:]) from error
 
 
-def _standard_nodes(model: Model) -> list[NodeProto]:
+def _standard_nodes(model: OnnxModel) -> list[NodeProto]:
     return [node for body in bodies(model.proto) for node in body.node if not domain_of(node)]
 
 
@@ -90,7 +90,7 @@ def _has_kernel(device: Device, op: str, opset: int) -> bool:
     return known is not None and device.has_kernel(*known.schema)
 
 
-def _converted(model: Model, current: int, opset: int) -> Model:
+def _converted(model: OnnxModel, current: int, opset: int) -> OnnxModel:
     result = model.copy()
     proto = result.proto
     if proto.functions:  # the converter does not look into them
@@ -144,7 +144,7 @@ def _restore_annotations(old: GraphProto, new: GraphProto) -> None:
         new.metadata_props.extend(old.metadata_props)
 
 
-def _keep_old_resizing(model: Model) -> None:
+def _keep_old_resizing(model: OnnxModel) -> None:
     tensors = dict(named_tensors(model.proto))
     for node in (node for node in _standard_nodes(model) if node.op_type == "Resize"):
         name = node.input[2]

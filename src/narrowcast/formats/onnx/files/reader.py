@@ -10,7 +10,7 @@ from onnx import ModelProto, TensorProto
 
 from narrowcast.errors import InputError, UsageError
 from narrowcast.formats.onnx.files import wire
-from narrowcast.formats.onnx.files.model import FORMATS, INLINE_BYTES, Model, named_tensors
+from narrowcast.formats.onnx.files.model import FORMATS, INLINE_BYTES, OnnxModel, named_tensors
 from narrowcast.storage.paths import member, refuse_pointer
 from narrowcast.storage.pieces import Piece
 from narrowcast.storage.tensor import Extent, cut_short
@@ -24,7 +24,7 @@ PLAIN_FIELDS = (
 MOST_FIELDS = 256  # a tensor with more has its values unpacked, one to a field
 
 
-def read(source: Path | ModelProto) -> Model:
+def read(source: Path | ModelProto) -> OnnxModel:
     """The skeleton of a file, or of a model in memory, which is left unchanged."""
     if not isinstance(source, Path | ModelProto):
         raise UsageError(f"expected a path or an onnx.ModelProto, not {type(source).__name__}")
@@ -44,8 +44,8 @@ def read(source: Path | ModelProto) -> Model:
     return model
 
 
-def _from_file(path: Path) -> Model:
-    model = Model(ModelProto(), files=[path])
+def _from_file(path: Path) -> OnnxModel:
+    model = OnnxModel(ModelProto(), files=[path])
     try:
         with path.open("rb") as file:
             pieces = wire.splice(
@@ -63,7 +63,7 @@ def _from_file(path: Path) -> Model:
     return model
 
 
-def _without_data(model: Model, file: BinaryIO, whole: wire.Field) -> Piece:
+def _without_data(model: OnnxModel, file: BinaryIO, whole: wire.Field) -> Piece:
     parts = list(islice(wire.fields(file, whole.body, whole.end), MOST_FIELDS))
     plain = [part for part in parts if part.number in PLAIN_FIELDS]
     if len(plain) != 1 or len(parts) == MOST_FIELDS or plain[0].body == plain[0].end:
@@ -76,15 +76,15 @@ def _without_data(model: Model, file: BinaryIO, whole: wire.Field) -> Piece:
     return tensor.SerializeToString()
 
 
-def _from_proto(proto: ModelProto) -> Model:
-    model = Model(proto).copy()
+def _from_proto(proto: ModelProto) -> OnnxModel:
+    model = OnnxModel(proto).copy()
     for _, tensor in named_tensors(model.proto):
         if tensor.HasField("raw_data") and tensor.data_location != TensorProto.EXTERNAL:
             model.store(tensor, tensor.raw_data)
     return model.copy()  # protobuf frees cleared fields only with the whole message
 
 
-def _refuse_overlaps(model: Model, places: dict[str, Extent]) -> None:
+def _refuse_overlaps(model: OnnxModel, places: dict[str, Extent]) -> None:
     """Tied weights may share all their bytes, but nothing shares some of them."""
     spans = sorted(
         (e.path, e.offset, e.offset + e.size, name) for name, e in places.items() if e.size
@@ -95,7 +95,7 @@ def _refuse_overlaps(model: Model, places: dict[str, Extent]) -> None:
             raise InputError(f"{model.name}: {cause}; export the model again")
 
 
-def _external(model: Model, name: str, tensor: TensorProto, known: dict[str, Extent]) -> Extent:
+def _external(model: OnnxModel, name: str, tensor: TensorProto, known: dict[str, Extent]) -> Extent:
     if not model.files:
         advice = "pass its path, or load it with its data"
         raise InputError(f"{model.name}: tensor {name!r} is in an external file; {advice}")

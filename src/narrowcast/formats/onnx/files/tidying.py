@@ -8,7 +8,7 @@ from onnx import GraphProto, NodeProto
 from narrowcast.errors import InputError
 from narrowcast.formats.onnx.files.model import (
     Body,
-    Model,
+    OnnxModel,
     bodies,
     input_names,
     nested,
@@ -18,7 +18,7 @@ from narrowcast.formats.onnx.files.model import (
 )
 
 
-def tidy(model: Model) -> None:
+def tidy(model: OnnxModel) -> None:
     parts = bodies(model.proto)
     for body in reversed(parts):  # children first, as sorting copies them
         # Reading from protobuf is slow, so each node is read once.

@@ -9,7 +9,7 @@ from pathlib import Path
 from onnx import ModelProto, TensorProto
 
 from narrowcast.formats.onnx.files import wire
-from narrowcast.formats.onnx.files.model import MARKER, Model
+from narrowcast.formats.onnx.files.model import MARKER, OnnxModel
 from narrowcast.options import Options
 from narrowcast.storage import stream
 from narrowcast.storage.output import staged
@@ -21,7 +21,7 @@ ALIGNMENT = 4096  # of external tensors, so that runtimes can map them
 MAPPED = 1 << 16  # smaller ones are not worth the padding
 
 
-def write(model: Model, destination: Path, sources: Iterable[Path], options: Options) -> int:
+def write(model: OnnxModel, destination: Path, sources: Iterable[Path], options: Options) -> int:
     """Write one file if it fits, and else the weights in `<destination>.data`. Returns the size.
 
     `options.data_files` keeps external data external. On any failure nothing is left, and what
@@ -39,17 +39,17 @@ def write(model: Model, destination: Path, sources: Iterable[Path], options: Opt
     return sum(size_of(piece) for pieces in files.values() for piece in pieces)
 
 
-def size(model: Model) -> int:
+def size(model: OnnxModel) -> int:
     """The size as one file."""
     return sum(map(size_of, _inline_pieces(model)))
 
 
-def to_proto(model: Model) -> ModelProto:
+def to_proto(model: OnnxModel) -> ModelProto:
     """The whole model in memory."""
     return model.copy().fill()
 
 
-def _inline_pieces(model: Model) -> list[Piece]:
+def _inline_pieces(model: OnnxModel) -> list[Piece]:
     skeleton, marker = model.proto.SerializeToString(), MARKER.encode()
 
     def filled(field: wire.Field) -> list[Piece]:
@@ -67,7 +67,7 @@ def _inline_pieces(model: Model) -> list[Piece]:
     return wire.splice(io.BytesIO(skeleton), len(skeleton), holds_placeholder, filled)
 
 
-def _location(model: Model, options: Options, payload: Piece) -> str | None:
+def _location(model: OnnxModel, options: Options, payload: Piece) -> str | None:
     """A tensor goes where its values came from. One that was computed goes to the first file."""
     data = as_tensor(payload).data
     if isinstance(data, Extent) and data.path in model.files:
@@ -76,7 +76,7 @@ def _location(model: Model, options: Options, payload: Piece) -> str | None:
 
 
 def _with_external_data(
-    model: Model, destination: Path, locate: Callable[[Piece], str | None]
+    model: OnnxModel, destination: Path, locate: Callable[[Piece], str | None]
 ) -> dict[Path, list[Piece]]:
     """The pieces of each file. A tensor without a location stays in the model's own."""
     model, sizes = model.copy(), Counter[str]()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from onnx import AttributeProto, NodeProto, TensorProto
 
 from narrowcast.formats.onnx.files.model import input_names
-from narrowcast.formats.onnx.importer.inference import Kind
+from narrowcast.formats.onnx.importer.inference import ValueType
 from narrowcast.formats.onnx.importer.nodes import UNKNOWN_OPERATOR
 from narrowcast.formats.onnx.importer.schemas import Formal
 from narrowcast.formats.onnx.importer.scopes import BOUNDARY, Scope
@@ -58,7 +58,7 @@ class Crossing:
         for slot, name in enumerate(input_names(body.body)[:count] if body else ()):
             assert body
             value = body.define(
-                name, slot, Kind((TensorProto.INT64, TensorProto.BOOL)[slot], shape=())
+                name, slot, ValueType((TensorProto.INT64, TensorProto.BOOL)[slot], shape=())
             )
             node.write(value, scope.pinned(node, f"counter {slot}", value, reason))
 
@@ -69,7 +69,7 @@ class Crossing:
         node, variable = self._passing_node(role, f"input {slot}", value)
         self.scope.connect(node.read(value, variable), slot)
         name = input_names(inner.body)[slot]
-        shape = value.shape if self.formal is None else inner.kinds.get(name, Kind()).shape
+        shape = value.shape if self.formal is None else inner.kinds.get(name, ValueType()).shape
         kind = self.scope.kind(value)._replace(shape=shape)
         node.write(inner.define(name, slot, kind, value), variable)
         return node
@@ -102,5 +102,5 @@ class Crossing:
             entry.read(present[0][2], None)
             node.read(entry.outputs[0], None)
         if name:
-            kind = scope.kind(known)._replace(shape=scope.kinds.get(name, Kind()).shape)
+            kind = scope.kind(known)._replace(shape=scope.kinds.get(name, ValueType()).shape)
             node.write(scope.define(name, slot, kind, known), variable)

@@ -10,7 +10,7 @@ from narrowcast.formats.onnx.files.functions import key_of
 from narrowcast.formats.onnx.files.model import (
     MARKER,
     Body,
-    Model,
+    OnnxModel,
     bodies,
     domain_of,
     input_names,
@@ -37,7 +37,7 @@ from narrowcast.reasons import Reason, Why
 OLDEST_OPSET = 6  # Cast took the name of a type before, not its number
 
 
-def describe(model: Model, targets: Targets) -> Description:
+def describe(model: OnnxModel, targets: Targets) -> Description:
     """The model must be tidy, and its functions specialized."""
     # A graph is many small objects and no garbage, so collecting meanwhile only takes time.
     collecting = gc.isenabled()
@@ -50,7 +50,7 @@ def describe(model: Model, targets: Targets) -> Description:
 
 
 class _Describer:
-    def __init__(self, model: Model, targets: Targets) -> None:
+    def __init__(self, model: OnnxModel, targets: Targets) -> None:
         self.graph = Graph(targets)
         self.description = Description(model, self.graph)
         self.bodies = bodies(model.proto)

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from onnx import GraphProto, TypeProto, checker, defs, shape_inference
 
-from narrowcast.formats.onnx.files.model import Body, Model, bodies
+from narrowcast.formats.onnx.files.model import Body, OnnxModel, bodies
 
 ONNX_ERRORS = (shape_inference.InferenceError, checker.ValidationError, ValueError, RuntimeError)
 # Bodies times nodes. ONNX copies all that it knows for each subgraph, which takes quadratic time.
 MOST_COPYING = 10**8
-Shape = tuple[int | None, ...]
+type Shape = tuple[int | None, ...]
 
 
-class Kind(NamedTuple):
+class ValueType(NamedTuple):
     """What is known of a value's type."""
 
     code: int = 0  # of its elements; 0 if unknown
@@ -23,7 +23,7 @@ class Kind(NamedTuple):
     shape: Shape | None = None
 
 
-UNKNOWN = Kind()
+UNKNOWN = ValueType()
 
 
 def tensor_type(declared: TypeProto) -> TypeProto.Tensor | TypeProto.SparseTensor | None:
@@ -36,19 +36,19 @@ def tensor_type(declared: TypeProto) -> TypeProto.Tensor | TypeProto.SparseTenso
     return None
 
 
-def kind_of(declared: TypeProto) -> Kind:
+def kind_of(declared: TypeProto) -> ValueType:
     tensor = tensor_type(declared)
     container = declared.WhichOneof("value") not in ("tensor_type", "sparse_tensor_type", None)
     if tensor is None:
-        return Kind(0, container)
+        return ValueType(0, container)
     shape = None
     if tensor.HasField("shape"):
         sizes = (d.dim_value if d.HasField("dim_value") else -1 for d in tensor.shape.dim)
         shape = tuple(size if size >= 0 else None for size in sizes)
-    return Kind(tensor.elem_type, container, shape)
+    return ValueType(tensor.elem_type, container, shape)
 
 
-def infer(model: Model, originals: list[Body]) -> list[dict[str, Kind]]:
+def infer(model: OnnxModel, originals: list[Body]) -> list[dict[str, ValueType]]:
     """What is known of the values in each of the model's bodies. Wrong declarations are mended."""
     blank = model.copy().proto
     flat = len(originals) == 1  # spares the search for subgraphs
@@ -81,17 +81,17 @@ def _is_known(op: str, domain: str) -> bool:
     return defs.has(op, "" if domain == "ai.onnx" else domain)
 
 
-def _shared_kind(declared: TypeProto) -> Kind:
+def _shared_kind(declared: TypeProto) -> ValueType:
     """Most values share their type with many others, and bytes compare faster than they parse."""
     return _parsed_kind(declared.SerializeToString())
 
 
 @lru_cache(1024)
-def _parsed_kind(declared: bytes) -> Kind:
+def _parsed_kind(declared: bytes) -> ValueType:
     return kind_of(TypeProto.FromString(declared))
 
 
-def _mend(declared: TypeProto, inferred: Kind) -> None:
+def _mend(declared: TypeProto, inferred: ValueType) -> None:
     tensor, stated = tensor_type(declared), kind_of(declared).shape
     if tensor is None:
         return

@@ -8,7 +8,7 @@ from onnx import AttributeProto, NodeProto, TensorProto, helper, numpy_helper
 
 from narrowcast.formats.onnx.files.model import FORMATS, TYPE_NAMES
 from narrowcast.formats.onnx.importer import operators
-from narrowcast.formats.onnx.importer.inference import UNKNOWN, Kind, kind_of
+from narrowcast.formats.onnx.importer.inference import UNKNOWN, ValueType, kind_of
 from narrowcast.formats.onnx.importer.schemas import Formal, Signature
 from narrowcast.formats.onnx.importer.scopes import Place, Scope
 from narrowcast.ir.graph import Node, Role, TypeVariable, Use, Value
@@ -59,7 +59,7 @@ class _Parameter(Struct):
     """One type parameter, such as T, or one input or output whose type the schema fixes."""
 
     formal: Formal  # the first input or output that has it
-    kind: Kind
+    kind: ValueType
     variable: TypeVariable | None
     data: bool = False  # carries the node's data, not a setting beside it
     containers: set[bool] = set()  # whether its values are containers
@@ -94,7 +94,9 @@ class NodeDescriber:
         if self.node.variables:
             self._constrain()
 
-    def _variable(self, key: str, formal: Formal, kind: Kind, data: bool) -> TypeVariable | None:
+    def _variable(
+        self, key: str, formal: Formal, kind: ValueType, data: bool
+    ) -> TypeVariable | None:
         if (parameter := self.parameters.get(key)) is None:
             variable = self.scope.graph.add_variable(self.node, key, FORMATS.get(kind.code))
             parameter = self.parameters[key] = _Parameter(formal, kind, variable)
@@ -160,7 +162,7 @@ class NodeDescriber:
         container = inferred.container or not formal.takes_tensors
         if not inferred.code and key in self.parameters:
             container = self.parameters[key].kind.container
-        kind = Kind(code, container, inferred.shape)
+        kind = ValueType(code, container, inferred.shape)
         like = None
         if kind.shape is None:  # the result is taken to be as large as the largest activation
             activations = (value for value in node.data if not _is_weight(value))

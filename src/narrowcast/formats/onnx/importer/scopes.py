@@ -7,8 +7,8 @@ from msgspec import Struct
 from onnx import AttributeProto, NodeProto, TensorProto
 
 from narrowcast.errors import InputError
-from narrowcast.formats.onnx.files.model import FORMATS, Body, Model
-from narrowcast.formats.onnx.importer.inference import Kind
+from narrowcast.formats.onnx.files.model import FORMATS, Body, OnnxModel
+from narrowcast.formats.onnx.importer.inference import ValueType
 from narrowcast.ir.graph import Graph, Node, Port, TypeVariable, Value
 from narrowcast.reasons import Reason
 
@@ -26,7 +26,7 @@ class Place(NamedTuple):
 
 
 class Description(Struct):
-    model: Model
+    model: OnnxModel
     graph: Graph
     steps: list[list[Node]] = []  # for each node of the main graph
     made: dict[Value, Place] = {}
@@ -45,11 +45,11 @@ class Scope(Struct):
     description: Description
     index: int
     body: Body
-    kinds: dict[str, Kind]
+    kinds: dict[str, ValueType]
     opsets: dict[str, int]
     # None stands for an optional argument that the caller left out.
     names: dict[str, Value | None] = {}
-    parent: "Scope | None" = None  # whose names a subgraph can read too
+    parent: Scope | None = None  # whose names a subgraph can read too
     arguments: dict[str, AttributeProto] = {}  # of the call, in a function
     prefix: str = ""  # for the names of nodes in a function
     position: int = BOUNDARY  # of the node that is being described
@@ -72,7 +72,7 @@ class Scope(Struct):
                 resolved.name = attribute.name
         return found
 
-    def _owner(self, name: str) -> "Scope | None":
+    def _owner(self, name: str) -> Scope | None:
         scope: Scope | None = self
         while scope and name not in scope.names:
             scope = scope.parent
@@ -93,7 +93,7 @@ class Scope(Struct):
             self.description.first_read.setdefault(value, owner.position)
         return value
 
-    def define(self, name: str, slot: int, kind: Kind, like: Value | None = None) -> Value:
+    def define(self, name: str, slot: int, kind: ValueType, like: Value | None = None) -> Value:
         """A new value at the current position. Its size is guessed from `like` if need be."""
         if name in self.names:
             raise self.malformed(f"{name!r} is made twice")
@@ -111,13 +111,13 @@ class Scope(Struct):
         return value
 
     def store(self, name: str, proto: TensorProto, shape: tuple[int, ...]) -> Value:
-        value = self.define(name, 0, Kind(proto.data_type, shape=shape))
+        value = self.define(name, 0, ValueType(proto.data_type, shape=shape))
         value.tensor = self.description.model.tensor(proto, name)
         return self.graph.add_stored(value)
 
-    def kind(self, value: Value) -> Kind:
+    def kind(self, value: Value) -> ValueType:
         description = self.description
-        return Kind(description.codes[value], value in description.containers, value.shape)
+        return ValueType(description.codes[value], value in description.containers, value.shape)
 
     def connect(self, port: Port, slot: int, node: int | None = None) -> None:
         place = Place(self.index, self.position if node is None else node, slot)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from narrowcast.devices import DEVICES
 from narrowcast.errors import InputError
-from narrowcast.formats.onnx.files.model import Model
+from narrowcast.formats.onnx.files.model import OnnxModel
 from narrowcast.formats.onnx.files.opset import raised
 from narrowcast.formats.onnx.importer.graphs import describe
 from narrowcast.formats.onnx.importer.scopes import Description
@@ -71,7 +71,7 @@ def with_splits(made: Rewritten, policy: Policy, parts: Mapping[str, int]) -> Re
     return Rewritten(after.description, (*made.rewrites, *draft.rewrites), after.ranges, made.notes)
 
 
-def _applies(model: Model, policy: Policy) -> bool:
+def _applies(model: OnnxModel, policy: Policy) -> bool:
     return (
         policy.target_of(FLOAT32) in HALVES
         and DEVICES[policy.device].computes_narrow
@@ -79,7 +79,7 @@ def _applies(model: Model, policy: Policy) -> bool:
     )
 
 
-def _next(draft: Draft, model: Model) -> Draft:
+def _next(draft: Draft, model: OnnxModel) -> Draft:
     description = describe(model, draft.policy.targets)
     keys = set()
     for value in description.graph.values():

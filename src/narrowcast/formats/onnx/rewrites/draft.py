@@ -17,7 +17,7 @@ from narrowcast.errors import InputError
 from narrowcast.formats.onnx.emitter.editor import Editor
 from narrowcast.formats.onnx.files.model import (
     Body,
-    Model,
+    OnnxModel,
     bodies,
     input_names,
     nested,
@@ -42,7 +42,7 @@ BROADCASTING = frozenset({"MatMul", "Add", "Sub", "Mul", "Div", "Max", "Where", 
 DEEPEST = 8  # nodes to go back through for a rank
 USUAL_ROW = 64  # elements, to guess the size of a reduction's result
 
-Operand = Value | str | float | np.ndarray[Any, Any]  # a name, or a number for a new constant
+type Operand = Value | str | float | np.ndarray[Any, Any]  # a name, or a number for a new constant
 
 
 class Draft:
@@ -166,7 +166,7 @@ class Draft:
             self.rewrites.append(rewrite)
         return rewrite
 
-    def before(self, node: Node) -> "Builder":
+    def before(self, node: Node) -> Builder:
         """Adds nodes in front of this one. Within a body, go through the nodes in their order."""
         place = self.description.made[node.outputs[0]]
         if place.body not in self._builders:
@@ -190,7 +190,7 @@ class Draft:
             for tensor in (*body.initializer, *(s.values for s in body.sparse_initializer))
         }
 
-    def finish(self) -> Model:
+    def finish(self) -> OnnxModel:
         made = self.description.made
         # What had no reader before stays, as does what the user has named.
         kept = {value.name for value in made if not value.uses and value.node is None}

@@ -15,7 +15,9 @@ MARGIN = 4  # to this far below it
 SMALLEST_PEAK = 2.0**-5  # of a value that takes a factor only to pass it on
 DEEPEST = 8  # nodes to go back through, for a cheaper place to apply the factor
 
-Pulled = tuple[float, list[Value]]  # elements that a Mul must pass over, and the values to scale
+type Pulled = tuple[
+    float, list[Value]
+]  # elements that a Mul must pass over, and the values to scale
 
 
 def choose(draft: Draft, linearity: Linearity) -> dict[Value, float]:

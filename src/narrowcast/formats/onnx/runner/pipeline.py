@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from narrowcast.formats.onnx.files.model import Model
+from narrowcast.formats.onnx.files.model import OnnxModel
 from narrowcast.formats.onnx.runner.process import Process
 from narrowcast.formats.onnx.runner.segments import Segment
 from narrowcast.formats.onnx.runner.session import Session, hoist_weights
@@ -19,8 +19,8 @@ from narrowcast.storage.pieces import size_of
 KEPT_SESSIONS = 64
 KEPT_RESULTS = 96 << 20  # bytes
 
-Values = dict[str, Any]
-Step = Callable[[Values], Values]  # one segment, ready to run
+type Values = dict[str, Any]
+type Step = Callable[[Values], Values]  # one segment, ready to run
 
 
 class Pipeline:
@@ -56,7 +56,7 @@ class Pipeline:
     def remember(self, index: int, key: Hashable, results: Values) -> None:
         pass
 
-    def declared(self, index: int, feeds: Values) -> Model:
+    def declared(self, index: int, feeds: Values) -> OnnxModel:
         """The segment's model, with inputs for what it takes from the earlier ones."""
         segment = self.segments[index]
         for name in segment.takes:

@@ -65,7 +65,7 @@ class Probes:
                 segment = 0 if place.body else bisect(cuts, place.node)
                 self._own.setdefault((place.body, segment), []).append(value)
         main = self.editor.model.proto.graph
-        spans = enumerate(map(range, (0, *cuts), (*cuts, len(main.node))))
+        spans = enumerate(map(range, (0, *cuts), (*cuts, len(main.node)), strict=False))
         self._vectors = [v for number, span in spans if (v := self._gather(0, number, span))]
         main.output.extend(_declared(vector.name) for vector in self._vectors)
 

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from narrowcast.formats.onnx.files import writer
-from narrowcast.formats.onnx.files.model import Model
+from narrowcast.formats.onnx.files.model import OnnxModel
 from narrowcast.formats.onnx.runner import worker
 from narrowcast.formats.onnx.runner.session import failure
 from narrowcast.options import Options
@@ -36,7 +36,7 @@ class Process:
         self._child: Popen[bytes] | None = None
         self._local: worker.Worker | None = None
         self._folder: TemporaryDirectory[str] | None = None
-        self.loaded: Model | None = None
+        self.loaded: OnnxModel | None = None
 
     def start(self) -> None:
         """Calling this early hides the time that it takes."""
@@ -50,7 +50,7 @@ class Process:
             pickle.dump(sys.path, self._child.stdin)
             self._child.stdin.flush()
 
-    def load(self, model: Model, provider: str | None) -> list[str]:
+    def load(self, model: OnnxModel, provider: str | None) -> list[str]:
         """Write the model to a file and load that. Returns the nodes that fell back to the CPU."""
         self._remove_files()
         self._folder = TemporaryDirectory(prefix="narrowcast-", ignore_cleanup_errors=True)

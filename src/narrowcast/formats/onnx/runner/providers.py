@@ -14,7 +14,6 @@ from narrowcast.verify.workloads.episodes import CannotRun
 PLUGIN_PREFIX = "onnxruntime_ep_"  # onnxruntime's convention for the packages of plugins
 # TensorRT's users list CUDA after it, for the nodes that it does not take.
 SECOND_CHOICE = {"TensorrtExecutionProvider": CUDA.provider}
-ASSIGNMENTS = "get_provider_graph_assignment_info"
 OTHER_NAMES = {"directml": "dml"}
 
 
@@ -76,8 +75,6 @@ def open_session(
         providers = [name for name in (provider, SECOND_CHOICE.get(provider)) if name in built_in]
     else:
         raise CannotRun(f"{provider} has no device here")
-    if provider != CPU.provider and not hasattr(ort.InferenceSession, ASSIGNMENTS):
-        raise CannotRun(f"before 1.24, onnxruntime does not tell what runs on {provider}")
     session = ort.InferenceSession(model, options, providers, enable_fallback=0)
     if provider not in session.get_providers():
         raise CannotRun(f"{provider} did not start; check its driver and libraries")

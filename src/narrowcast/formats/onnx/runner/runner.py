@@ -13,7 +13,7 @@ import numpy as np
 from narrowcast.devices import DEVICES, WEBGPU
 from narrowcast.formats.onnx.emitter.emitter import Type, emit
 from narrowcast.formats.onnx.files import functions
-from narrowcast.formats.onnx.files.model import Model
+from narrowcast.formats.onnx.files.model import OnnxModel
 from narrowcast.formats.onnx.files.reader import read
 from narrowcast.formats.onnx.files.tidying import tidy
 from narrowcast.formats.onnx.importer.graphs import describe
@@ -35,7 +35,7 @@ from narrowcast.planning.plan import Plan, as_it_is
 from narrowcast.results import ProviderRun
 from narrowcast.storage.pieces import size_of
 from narrowcast.storage.tensor import Array
-from narrowcast.verify.runner import Call, Choice, Program, Way, finite_peak, work_of
+from narrowcast.verify.runner import Call, Choice, Program, RunMode, finite_peak, work_of
 from narrowcast.verify.workloads.episodes import CannotRun, Endless, Feeds, Input, Result
 from narrowcast.verify.workloads.samples import as_type
 
@@ -55,7 +55,7 @@ class _Source:
         self.choices, self.cuts = choices(description), segments.cuts(description)
 
 
-def open_runner(source: Any, options: Options | None = None) -> "OnnxRunner":
+def open_runner(source: Any, options: Options | None = None) -> OnnxRunner:
     """For a model that is only to be run."""
     model = read(source)
     tidy(model)
@@ -101,7 +101,7 @@ class OnnxRunner:
     def choices(self) -> Sequence[Choice]:
         return self._source(self.graph).choices
 
-    def sibling(self, path: Path) -> "OnnxRunner":
+    def sibling(self, path: Path) -> OnnxRunner:
         return open_runner(path, self.options)
 
     def read_test_data(self, path: Path) -> Mapping[str, Array] | None:
@@ -122,25 +122,26 @@ class OnnxRunner:
         self._slowest = max(self._slowest, time.perf_counter() - start)
         return result
 
-    def ways(self, plan: Plan) -> Sequence[Way]:
+    def ways(self, plan: Plan) -> Sequence[RunMode]:
         made = {plan.produced(v) for v in plan.graph.values() if not v.tensor}
         made |= {plan.consumed(port) for port in plan.graph.outputs}
         sums = (node for node in plan.graph.nodes if node.op in WEBGPU.narrow_sums and node.outputs)
         narrow = any(plan.produced(node.outputs[0]) is FLOAT16 for node in sums)
         applies = {
-            Way.EMULATED: True,
-            Way.NARROW_SUMS: narrow and self.device is not WEBGPU and not self.provider,
-            Way.PLAIN: BFLOAT16 not in made,  # the CPU provider has hardly any kernels for it
-            Way.PROVIDER: bool(self.provider),
+            RunMode.EMULATED: True,
+            RunMode.NARROW_SUMS: narrow and self.device is not WEBGPU and not self.provider,
+            RunMode.PLAIN: BFLOAT16 not in made,  # the CPU provider has hardly any kernels for it
+            RunMode.PROVIDER: bool(self.provider),
         }
-        return [way for way in Way if applies[way]]
+        return [way for way in RunMode if applies[way]]
 
-    def load(self, plan: Plan, way: Way, *, sampled: bool = False) -> Program:
+    def load(self, plan: Plan, way: RunMode, *, sampled: bool = False) -> Program:
         self._original = self._unprobed = None  # their sessions are large, and their runs are over
-        sums = (WEBGPU if way is Way.NARROW_SUMS else self.device).narrow_sums
-        emulation = None if way in (Way.PLAIN, Way.PROVIDER) else Emulation(HALVES, sums)
+        sums = (WEBGPU if way is RunMode.NARROW_SUMS else self.device).narrow_sums
+        emulation = None if way in (RunMode.PLAIN, RunMode.PROVIDER) else Emulation(HALVES, sums)
         seconds = (
-            LOOP_SECONDS + (PROVIDER_PATIENCE if way is Way.PROVIDER else PATIENCE) * self._slowest
+            LOOP_SECONDS
+            + (PROVIDER_PATIENCE if way is RunMode.PROVIDER else PATIENCE) * self._slowest
         )
         return _Loaded(self, plan, way, emulation, seconds, probed=sampled, sampled=sampled)
 
@@ -168,7 +169,7 @@ class OnnxRunner:
         weights = sum(value.tensor.count for value in self.graph.stored if value.tensor)
         seconds = LOOP_SECONDS + weights / WEIGHTS_PER_SECOND
         seconds *= PATIENCE if self.options.checks.inputs and not self._slowest else 1
-        plan, way = as_it_is(self.graph), Way.EMULATED
+        plan, way = as_it_is(self.graph), RunMode.EMULATED
         return _Loaded(self, plan, way, Emulation(rounded), seconds, probed=probed)
 
 
@@ -179,7 +180,7 @@ class _Loaded:
         self,
         runner: OnnxRunner,
         plan: Plan,
-        way: Way,
+        way: RunMode,
         emulation: Emulation | None,
         seconds: float,
         *,
@@ -214,14 +215,14 @@ class _Loaded:
         candidate = Candidate(
             source.description, self.plan, source.payloads, self.emulation, source.choices, followed
         )
-        if self.way is not Way.PROVIDER:
+        if self.way is not RunMode.PROVIDER:
             candidate.keep_activations_exact()
         editor = candidate.apply()
         probes = Probes(candidate, source.cuts, sampled=self.sampled) if self.probed else None
         model = editor.finish()
         outputs = [output.name for output in model.proto.graph.output]
-        whole = self.way is Way.PROVIDER or (
-            self.way is Way.PLAIN and _bytes(model) <= LOADED_WHOLE
+        whole = self.way is RunMode.PROVIDER or (
+            self.way is RunMode.PLAIN and _bytes(model) <= LOADED_WHOLE
         )
         parts = segments.split(model, [] if whole else [editor.starts[cut] for cut in source.cuts])
         if self.emulation:
@@ -234,7 +235,7 @@ class _Loaded:
                 probed=self.probed,
             )
         else:
-            provider = runner.provider if self.way is Way.PROVIDER else None
+            provider = runner.provider if self.way is RunMode.PROVIDER else None
             pipeline = Real(
                 parts, outputs, runner._process, provider, self.seconds, reload=candidate.draws
             )
@@ -285,5 +286,5 @@ def _fed(array: Array, wanted: Type) -> Array:
     return array
 
 
-def _bytes(model: Model) -> int:
+def _bytes(model: OnnxModel) -> int:
     return sum(size_of(piece) for _, piece in model.placeholders())

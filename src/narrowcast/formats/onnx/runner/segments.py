@@ -11,7 +11,7 @@ from msgspec import Struct
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 from narrowcast.formats.onnx.files.functions import key_of
-from narrowcast.formats.onnx.files.model import Model, nested, stored_names
+from narrowcast.formats.onnx.files.model import OnnxModel, nested, stored_names
 from narrowcast.formats.onnx.files.tidying import reads
 from narrowcast.formats.onnx.importer.scopes import Description
 from narrowcast.ir.graph import Role, Value
@@ -63,11 +63,11 @@ def cuts(description: Description) -> list[int]:
 
 
 class Segment(Struct):
-    model: Model
+    model: OnnxModel
     takes: list[str]  # from earlier segments; not yet declared, as their types are unknown
 
 
-def split(model: Model, starts: Sequence[int]) -> list[Segment]:
+def split(model: OnnxModel, starts: Sequence[int]) -> list[Segment]:
     """The segments that begin at node 0 and at `starts`. Each has its own copy of the constants."""
     if not starts:
         return [Segment(model, [])]
@@ -105,7 +105,7 @@ def split(model: Model, starts: Sequence[int]) -> list[Segment]:
         )
         takes = [name for name in needed if name in made]
         wanted.update(takes)
-        segments.append(Segment(Model(_wrapped(model.proto, part), model.payloads), takes))
+        segments.append(Segment(OnnxModel(_wrapped(model.proto, part), model.payloads), takes))
     return segments[::-1]
 
 

@@ -15,7 +15,7 @@ from onnx import GraphProto, TensorProto, helper
 
 from narrowcast.devices import CPU
 from narrowcast.errors import InputError
-from narrowcast.formats.onnx.files.model import MARKER, Model, inline, nested
+from narrowcast.formats.onnx.files.model import MARKER, OnnxModel, inline, nested
 from narrowcast.formats.onnx.runner.weights import Fed, is_feedable, values_of
 from narrowcast.numeric.threads import core_count
 from narrowcast.verify.workloads.episodes import CannotRun, Endless
@@ -77,13 +77,13 @@ def release_memory() -> None:
     graph = helper.make_graph([helper.make_node("Neg", ["x"], ["y"])], "g", ends[:1], ends[1:])
     proto = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
     with suppress(MemoryError):
-        Session(Model(proto), ()).run({"x": np.zeros((), np.float32)}, shrink=True)
+        Session(OnnxModel(proto), ()).run({"x": np.zeros((), np.float32)}, shrink=True)
 
 
 class Session:
     """Nothing is optimized, as that may drop the Casts that an emulation depends on."""
 
-    def __init__(self, model: Model, libraries: Sequence[Path]) -> None:
+    def __init__(self, model: OnnxModel, libraries: Sequence[Path]) -> None:
         settings = ort.SessionOptions()
         settings.log_severity_level = SILENT
         # Planning to reuse buffers takes quadratic time, and the arena reuses them anyway.
@@ -129,9 +129,9 @@ class Session:
         return dict(zip(self._outputs, results, strict=True))
 
 
-def hoist_weights(model: Model) -> Fed:
+def hoist_weights(model: OnnxModel) -> Fed:
     """Turn the model's large tensors into inputs, and fill in those that cannot be."""
-    main, fed = model.proto.graph, Fed()
+    main, fed = model.proto.graph, {}
     listed, outputs = ({value.name for value in side} for side in (main.input, main.output))
 
     def hoist(tensor: TensorProto, name: str) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 from onnx import TensorProto, helper
 
-from narrowcast.formats.onnx.files.model import FORMATS, INLINE_BYTES, Model, as_buffer, inline
+from narrowcast.formats.onnx.files.model import FORMATS, INLINE_BYTES, OnnxModel, as_buffer, inline
 from narrowcast.ir.graph import Value
 from narrowcast.numeric.arrays import cast
 from narrowcast.numeric.buffers import convert_buffer
@@ -21,14 +21,14 @@ from narrowcast.storage.workers import Workspace
 
 KEPT_BYTES = 448 << 20  # the rest is read again for each run
 
-Fed = dict[str, tuple[TensorProto, Piece]]  # weights that have become inputs, by their names
+type Fed = dict[str, tuple[TensorProto, Piece]]  # weights that have become inputs, by their names
 
 
 class Payloads:
     """One list of payloads for all candidates of a model, so that equal parts have equal bytes."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = Model(model.proto, list(model.payloads))
+    def __init__(self, model: OnnxModel) -> None:
+        self._model = OnnxModel(model.proto, list(model.payloads))
         self.pieces = self._model.payloads
         self._stored: dict[tuple[Value, Format, int, Mode], TensorProto] = {}
 

@@ -24,7 +24,7 @@ QUANTIZED_STEP = 8  # MatMulNBits adds this many products to its accumulator at 
 FEW_CHANNELS = 4
 TINY = 1e-30
 
-Product = Callable[[str, str], str]
+type Product = Callable[[str, str], str]
 
 
 def matmul(new: Replacement) -> str:

@@ -8,9 +8,9 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from narrowcast.numeric.formats import FLOAT16
 
-Shape = tuple[int | None, ...]
-Operand = str | float | np.ndarray  # a value's name, or a constant
-Constants = dict[tuple[object, ...], str]  # their names, by their type, shape and bytes
+type Shape = tuple[int | None, ...]
+type Operand = str | float | np.ndarray  # a value's name, or a constant
+type Constants = dict[tuple[object, ...], str]  # their names, by their type, shape and bytes
 # At this many times a number, float32 has the spacing that float16 has at the number itself.
 SPACING_RATIO = 2.0**13
 END = (1 << 63) - 1
