@@ -1,8 +1,10 @@
+import subprocess
+
 import numpy as np
 import onnxruntime as ort
 import pytest
-from onnx import parser
-from support.onnx_models import dense, error, normal, run
+from onnx import numpy_helper, parser
+from support.onnx_models import HALF, dense, error, normal, run, stored
 from support.webgpu import webgpu
 
 import narrowcast
@@ -68,11 +70,18 @@ def test_compare_sees_the_providers_error():
     assert not comparison.passed and comparison.provider.name == provider
 
 
-def test_a_library_of_custom_operators_lets_a_model_be_verified():
-    library = pytest.importorskip("onnxruntime_extensions").get_library_path()
-    body = "h = MatMul(x, W) n, p = ai.onnx.contrib.NegPos(h) y = MatMul(p, W)"
-    model = dense(body, domains=["ai.onnx.contrib"])
-    with pytest.raises(UnverifiedError, match="NegPos"):
+def test_a_library_of_custom_operators_lets_a_model_be_verified(tmp_path, pytestconfig):
+    code, library = pytestconfig.rootpath / "tests/support/custom_operator.c", tmp_path / "ops.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, code], check=True)
+    model = dense("h = MatMul(x, W) r = tests.Reverse(h) y = MatMul(r, W)", domains=["tests"])
+    with pytest.raises(UnverifiedError, match="Reverse"):
         narrowcast.convert(model)
     report = narrowcast.convert(model, custom_ops=library)
     assert report.verified and narrowcast.compare(model, report.model, custom_ops=library).passed
+
+    options, x = ort.SessionOptions(), normal(3, 32)
+    options.register_custom_ops_library(str(library))
+    got = ort.InferenceSession(report.model.SerializeToString(), options).run(None, {"x": x})
+    weight = numpy_helper.to_array(model.graph.initializer[0])
+    assert stored(report.model)["W"] == HALF
+    assert error(got, [(x @ weight)[:, ::-1] @ weight]) < 0.01
