@@ -1,9 +1,11 @@
 import errno
+import os
 from pathlib import Path
 
 import pytest
 from support.tensor_files import tree
 
+import narrowcast
 from narrowcast import DestinationError, FileError, InputError, MissingFileError
 from narrowcast.storage.output import check_destinations, staged
 from narrowcast.storage.paths import member
@@ -131,9 +133,18 @@ def test_a_member_cannot_leave_its_folder(tmp_path, source, name):
 
 def test_a_member_may_be_spelled_as_on_windows(tmp_path, source):
     assert member(tmp_path, "model\\weights", source) == source
-    for name in ("model/other", "x" * 5000):
-        with pytest.raises(MissingFileError):
-            member(tmp_path, name, source)
+    with pytest.raises(MissingFileError):
+        member(tmp_path, "model/other", source)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="the causes are worded by the system")
+@pytest.mark.parametrize(("name", "cause"), [("x" * 300, "too long"), ("loop", "symbolic links")])
+def test_a_source_that_cannot_be_looked_at_is_not_called_missing(tmp_path, name, cause):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(FileError, match=cause):
+        narrowcast.inspect(tmp_path / name)
+    with pytest.raises(OSError, match=cause):
+        member(tmp_path, name, tmp_path)
 
 
 @pytest.mark.parametrize("name", [".", ".."])

@@ -12,7 +12,7 @@ from narrowcast.numeric.formats import FORMATS
 from narrowcast.options import Options
 from narrowcast.storage.folders import list_files, onnx_names
 from narrowcast.storage.parampair import existing_pair, pair_of
-from narrowcast.storage.paths import refuse_pointer
+from narrowcast.storage.paths import exists, refuse_pointer
 from narrowcast.storage.tensor import Tensor
 
 
@@ -89,7 +89,7 @@ def handler_named(path: Path) -> Handler | None:
 
 def handler_of(path: Path) -> Handler:
     """The format of an existing source. A name that says nothing means a raw buffer."""
-    if not path.exists():
+    if not exists(path):
         raise MissingFileError(f"{path}: no such file or folder; check the path")
     if path.is_dir():
         return FOLDER if onnx_names(list_files(path)) else TENSORS

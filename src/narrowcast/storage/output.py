@@ -107,6 +107,9 @@ def _prepare(
         _refuse_clashes(destinations, (), overwrite)
         places = [_place(destination) for destination in destinations]
         stages = {parent: _stage(parent, cleanup) for parent in {p.parent for p in places}}
+        for place in places:
+            with suppress(FileNotFoundError):  # other errors, such as a name too long, show now
+                place.lstat()
     except NarrowcastError:
         raise
     except OSError as error:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from narrowcast.errors import InputError, MissingFileError, UsageError
-from narrowcast.storage.paths import refuse_pointer
+from narrowcast.storage.paths import exists, refuse_pointer
 from narrowcast.storage.tensor import Tensor
 
 MAGIC = "7767517"
@@ -59,7 +59,7 @@ def pair_of(path: Path) -> Pair:
 def existing_pair(path: Path) -> Pair:
     pair = pair_of(path)
     for file in pair:
-        if not file.is_file():
+        if not (exists(file) and file.is_file()):
             raise MissingFileError(f"{file}: no such file; it must lie beside {path.name}")
         refuse_pointer(file)
     return pair

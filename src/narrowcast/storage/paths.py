@@ -11,6 +11,15 @@ from narrowcast.storage.sources import note
 LFS_POINTER = b"version https://git-lfs"
 
 
+def exists(path: Path) -> bool:
+    """Unlike `Path.exists`, this raises if it cannot tell, as when access is denied."""
+    try:
+        path.stat()
+    except FileNotFoundError, NotADirectoryError:
+        return False
+    return True
+
+
 def member(folder: Path, name: str, named_by: Path) -> Path:
     """The existing file or folder that `named_by` calls `name`, relative to `folder`."""
     # Windows' rules are the wider ones: both separators, and drives as well as roots.
@@ -28,7 +37,7 @@ def member(folder: Path, name: str, named_by: Path) -> Path:
             f"{named_by}: {name!r} is a link that leads outside the folder; "
             "replace it with a copy of the file"
         )
-    if not os.path.exists(real):  # noqa: PTH110 (Path.exists raises on a name that is too long)
+    if not exists(real):
         raise MissingFileError(
             f"{named_by}: needs {name!r}, which is missing from {folder}; copy it there"
         )
