@@ -8,6 +8,7 @@ from onnx import FunctionProto, GraphProto, NodeProto
 from narrowcast.formats.onnx.files.model import (
     OnnxModel,
     bodies,
+    body_opsets,
     input_names,
     nested,
     opsets,
@@ -28,6 +29,9 @@ class Editor:
         self._roots: list[int] = []  # the main graph or function that each body lies in
         for root in roots(self.model.proto):
             self._roots += [len(self._roots)] * len(list(nested(root)))
+        self.opsets = body_opsets(self.model.proto)
+        # The position and the result of each node that a `Builder` has added, by body and signature
+        self.added: dict[tuple[int, object], tuple[int, str]] = {}
         self._taken: dict[int, dict[str, int]] = defaultdict(dict)
         for root_index, body in zip(self._roots, self.bodies, strict=True):
             names = [*input_names(body), *stored_names(body)]

@@ -201,5 +201,14 @@ def opsets(owner: ModelProto | FunctionProto) -> dict[str, int]:
     return {"" if o.domain == "ai.onnx" else o.domain: o.version for o in owner.opset_import}
 
 
+def body_opsets(proto: ModelProto) -> list[int]:
+    """The standard operators' opset in each of the `bodies`. A function may have its own."""
+    return [
+        (opsets(proto) | (opsets(root) if isinstance(root, FunctionProto) else {})).get("", 0)
+        for root in roots(proto)
+        for _ in nested(root)
+    ]
+
+
 def cast_node(source: str, result: str, target: Format, name: str = "") -> NodeProto:
     return helper.make_node("Cast", [source], [result], name or None, to=CODES[target])
