@@ -104,6 +104,7 @@ class Checks(Struct, frozen=True, kw_only=True):
 
     verify: bool = True
     inputs: tuple[Sample, ...] = ()
+    shared: bool = False  # other models get these inputs too, so not all need suit this one
     tolerance: float | None = None
     tolerances: Mapping[str, float] = {}  # for single outputs
     measure: Measure | None = None

@@ -8,6 +8,7 @@ import onnx
 from support.onnx_models import build, normal
 
 from narrowcast.formats.onnx.runner.runner import open_runner
+from narrowcast.options import Checks
 from narrowcast.storage.progress import silent
 from narrowcast.verify.workloads.recording import record
 
@@ -18,7 +19,7 @@ ROWS = 40
 
 def episodes(model, *samples, origin=None):
     with closing(open_runner(model)) as runner:
-        found = record(runner, samples, silent)
+        found, _ = record(runner, Checks(inputs=samples), silent)
     return [episode.steps for episode in found if origin in (None, episode.origin)]
 
 

@@ -92,6 +92,6 @@ class PartOptions:
         return replace(
             options,
             policy=replace(options.policy, overrides=overrides),
-            checks=replace(options.checks, inputs=inputs, tolerances=limits),
+            checks=replace(options.checks, inputs=inputs, tolerances=limits, shared=True),
             progress=lambda stage, done, total: options.progress(f"{model}: {stage}", done, total),
         )

@@ -9,24 +9,24 @@ from narrowcast.ir.traversal import is_float
 from narrowcast.options import Options
 from narrowcast.planning.plan import as_it_is
 from narrowcast.results import Comparison, TracePoint
-from narrowcast.verify.evidence import Evidence, gather
 from narrowcast.verify.judge import Judge
 from narrowcast.verify.measures import worst_by_name
 from narrowcast.verify.runner import Call, RunMode, Runner
 from narrowcast.verify.trials import local_error, replay
 from narrowcast.verify.workloads.episodes import CannotRun, Result, Step
+from narrowcast.verify.workloads.workload import Workload, gather
 
 
 def compare(first: Runner, second: Runner, options: Options) -> Comparison:
     """`first` is the reference. Outputs are paired by name if they can be, and else in order."""
     checks, names = options.checks, _paired_outputs(first, second)
     try:
-        evidence = gather(first, checks.inputs, options.progress, beyond=False)
+        workload = gather(first, checks, options.progress, beyond=False)
     except CannotRun as cause:
         raise InputError(f"{_name(first)}: {cause}; give --inputs that it runs on") from cause
     formats = [value.format for side in (first, second) for value in side.graph.values()]
     wide = all(p.value.format.bits > 16 for p in second.graph.outputs if p.value.format)
-    judge = Judge(first, evidence.episodes, checks, checks.tolerance_for(formats), wide=wide)
+    judge = Judge(first, workload.episodes, checks, checks.tolerance_for(formats), wide=wide)
     plan, way = as_it_is(second.graph), RunMode.PROVIDER if checks.provider else RunMode.EMULATED
     followed = _outline(first) == _outline(second)
 
@@ -36,7 +36,7 @@ def compare(first: Runner, second: Runner, options: Options) -> Comparison:
 
     try:
         loaded = second.load(plan, way)
-        runs = list(map(judge, evidence.episodes, replay(program, evidence.episodes), strict=False))
+        runs = list(map(judge, workload.episodes, replay(program, workload.episodes), strict=False))
     except CannotRun as cause:
         raise InputError(
             f"{_name(second)} does not run: {cause}; "
@@ -45,12 +45,13 @@ def compare(first: Runner, second: Runner, options: Options) -> Comparison:
     shares = [max(map(judge.share, run), default=0.0) for run in runs]
     differences = worst_by_name(found for run in runs for found in run)
     result = Comparison(None, None, judge.tolerance, differences, max(shares) <= 1)
-    step = evidence.episodes[shares.index(max(shares))].steps[-1]
+    result.notes += workload.notes
+    step = workload.episodes[shares.index(max(shares))].steps[-1]
     result.provider = second.on_provider(plan, step.feeds, first)
     how = f"on {result.provider.name}" if result.provider else second.method
-    result.method = f"{how}, on {'given' if evidence.given else 'made-up'} inputs"
+    result.method = f"{how}, on {'given' if workload.given else 'made-up'} inputs"
     if checks.trace or not result.passed:
-        result.trace = _trace(first, second, evidence, step, followed)
+        result.trace = _trace(first, second, workload, step, followed)
     if not result.passed:
         result.first_divergence = _first_divergence(result.trace, judge.tolerance)
     return result
@@ -81,7 +82,7 @@ def _paired_outputs(first: Runner, second: Runner) -> dict[str, str]:
 
 
 def _trace(
-    first: Runner, second: Runner, evidence: Evidence, step: Step, followed: bool
+    first: Runner, second: Runner, workload: Workload, step: Step, followed: bool
 ) -> list[TracePoint]:
     """Inner values are paired by name."""
     call = Call(step.feeds, step.result if followed else None)
@@ -92,7 +93,7 @@ def _trace(
         )
     except CannotRun:
         want = got = {}
-    ranges = evidence.ranges(first.graph)
+    ranges = workload.ranges(first.graph)
     theirs = {value.key: value for value in second.graph.values()}
     return [
         TracePoint(

@@ -16,8 +16,11 @@ from narrowcast.verify.judge import Judge
 from narrowcast.verify.measures import difference, worst_by_name
 from narrowcast.verify.runner import Call, Program, RunMode, Runner
 from narrowcast.verify.workloads.episodes import CannotRun, Episode, Result
+from narrowcast.verify.workloads.stress import CHEAP_WORK
+from narrowcast.verify.workloads.workload import Workload
 
 REAL = (RunMode.PLAIN, RunMode.PROVIDER)  # not emulated
+SPOT_WORK = 4e9  # multiply-adds for each further way of running a plan, beyond its first episode
 
 
 class Trial(Struct, frozen=True, eq=False):
@@ -27,6 +30,37 @@ class Trial(Struct, frozen=True, eq=False):
     way: RunMode = RunMode.EMULATED
     allowance: float = 1  # times the tolerance; if infinite, results need only stay finite
     binding: bool = True  # false if it only guides the search, and is no part of the verdict
+
+
+def trials_of(workload: Workload, way: RunMode, gross: float = math.inf) -> list[Trial]:
+    """Emulation gets every episode that is worth its time. The other ways get spot checks.
+
+    Under 16-bit sums, only an error of `gross` times the tolerance counts.
+    """
+    episodes = [e for e in workload.episodes if e.origin != "stress" or e.work <= CHEAP_WORK]
+    if way is RunMode.PLAIN:
+        return [Trial(e, way) for e in _within(SPOT_WORK, list(map(_ends, workload.binding)))]
+    if way is RunMode.NARROW_SUMS:
+        episodes = _within(SPOT_WORK, [replace(e, steps=e.steps[:2]) for e in episodes])
+        return [Trial(e, way, math.inf if e.origin == "stress" else gross, False) for e in episodes]
+    binding = workload.binding
+    return [Trial(e, way, e.allowance, any(e is one for one in binding)) for e in episodes]
+
+
+def _within(work: float, episodes: list[Episode]) -> list[Episode]:
+    """The cheapest episodes that fit, and at least one."""
+    chosen: list[Episode] = []
+    for episode in sorted(episodes, key=lambda e: (e.allowance, e.work)):
+        if (work := work - episode.work) < 0 and chosen:
+            break
+        chosen.append(episode)
+    return chosen
+
+
+def _ends(episode: Episode) -> Episode:
+    """The first and last steps, each on the original's state."""
+    steps = [episode.steps[0], *episode.steps[1:][-1:]]
+    return replace(episode, steps=[replace(step, fed_back={}) for step in steps])
 
 
 def replay(program: Program, episodes: Sequence[Episode]) -> list[list[Result]]:

@@ -16,14 +16,14 @@ from narrowcast.planning.gain import why_no_gain
 from narrowcast.planning.plan import Plan
 from narrowcast.planning.traffic import traffic
 from narrowcast.results import TracePoint, TradeOff, Verification
-from narrowcast.verify.evidence import Evidence, gather
 from narrowcast.verify.judge import Judge
 from narrowcast.verify.layer_search import LayerSearch, Splits
 from narrowcast.verify.outcome import Outcome, Rewriter, Variant
 from narrowcast.verify.runner import RunMode, Runner
 from narrowcast.verify.search import MARGIN, REASON
-from narrowcast.verify.trials import Trial, Trials
+from narrowcast.verify.trials import Trial, Trials, trials_of
 from narrowcast.verify.workloads.episodes import CannotRun
+from narrowcast.verify.workloads.workload import Workload, gather
 
 GROSS_ERROR = 0.5  # under 16-bit sums; an overflow inside a norm ends in zeros, not in NaN
 OVERLAPPED_BYTES = 1 << 30  # of weights; with more, Ctrl-C would have to wait for the other thread
@@ -36,13 +36,13 @@ def verified(graph: Graph, options: Options, runner: Runner, rewriter: Rewriter)
     with ThreadPoolExecutor(1) as thread:
         if graph.stored_bytes <= OVERLAPPED_BYTES:  # if this fails, planning will say why
             thread.submit(measurer, graph)
-        evidence = gather(runner, options.checks.inputs, options.progress)
-    original = Variant(graph, evidence.ranges(graph))
+        workload = gather(runner, options.checks, options.progress)
+    original = Variant(graph, workload.ranges(graph))
     tolerance = options.checks.tolerance_for(options.policy.targets.values())
     wide = options.policy.io != "convert"
-    judge = Judge(runner, evidence.episodes, options.checks, tolerance, wide=wide)
+    judge = Judge(runner, workload.episodes, options.checks, tolerance, wide=wide)
     variant = rewriter(original.ranges)
-    verifier = partial(_Verifier, options, runner, evidence, judge, measurer)
+    verifier = partial(_Verifier, options, runner, workload, judge, measurer)
     outcome = verifier(variant).outcome(original)
     if outcome.refusal and variant.rewrites and options.policy.overrides.plan is None:
         plainer = verifier(original).outcome(original)
@@ -55,14 +55,14 @@ class _Verifier:
         self,
         options: Options,
         runner: Runner,
-        evidence: Evidence,
+        workload: Workload,
         judge: Judge,
         measurer: Measurer,
         variant: Variant,
     ) -> None:
-        self.options, self.runner, self.evidence = options, runner, evidence
+        self.options, self.runner, self.workload = options, runner, workload
         self.variant, self.planner = variant, variant.planner(options, measurer)
-        self.trials = Trials(runner, judge, evidence.trials(RunMode.EMULATED))
+        self.trials = Trials(runner, judge, trials_of(workload, RunMode.EMULATED))
         self.search = LayerSearch(self.planner, self.trials, options.progress)
         if split := variant.split:
             self.search.splits = Splits(
@@ -71,7 +71,7 @@ class _Verifier:
         ways = runner.ways(self.search.start)[1:]
         gross = math.inf if judge.measure else max(GROSS_ERROR / max(judge.tolerance, 1e-300), 1)
         # These take part in the search only if its result fails them.
-        self.further = [trial for way in ways for trial in evidence.trials(way, gross)]
+        self.further = [trial for way in ways for trial in trials_of(workload, way, gross)]
         self._tried: set[Trial] = set()
         self.binding = [trial for trial in (*self.trials.active, *self.further) if trial.binding]
 
@@ -84,7 +84,7 @@ class _Verifier:
         self._measure_start()
         plan, notes = self.search.start if replayed else self._repaired(), list(self.variant.notes)
         guides = [trial for trial in self.trials.active if not trial.binding]
-        if guides and self.evidence.given and not replayed and why_no_gain(plan, verified=True):
+        if guides and self.workload.given and not replayed and why_no_gain(plan, verified=True):
             lenient = [replace(trial, allowance=math.inf) for trial in guides]
             self.trials.active = [t for t in self.trials.active if t.binding] + lenient
             plan = self._repaired()
@@ -96,7 +96,7 @@ class _Verifier:
         forced = not passed and bool(self.planner.forced) and self._passes_unforced()
         plan = self.search.start if forced else plan
         self.planner = self.search.planners[plan.graph]
-        notes += self._state_advice(plan)
+        notes += [*self.workload.notes, *self._state_advice(plan)]
         outcome = Outcome(original, self.planner, plan, self._verification(plan, passed), notes)
         if passed:
             return outcome.if_it_gains()
@@ -142,13 +142,13 @@ class _Verifier:
         return self.trials.error(replace(self.search.start, pins=everything), self.binding) <= 1
 
     def _verification(self, plan: Plan, passed: bool) -> Verification:
-        trials, episodes = self.trials, self.evidence.binding
+        trials, episodes = self.trials, self.workload.binding
         sums = [trial for trial in self.further if trial.way is RunMode.NARROW_SUMS]
         sums = [trial for trial in sums if trial.episode.origin != "stress"]
         worst = trials.worst(plan, [t for t in self.binding if t.way is RunMode.EMULATED])
         return Verification(
             "passed" if passed else "failed",
-            inputs="given" if self.evidence.given else "made-up",
+            inputs="given" if self.workload.given else "made-up",
             batches=len(episodes),
             tolerance=trials.judge.tolerance,
             outputs=trials.differences(plan, self.binding),
@@ -175,7 +175,7 @@ class _Verifier:
         return TradeOff(size, float(f"{math.ceil(needed / unit) * unit:.1g}"))
 
     def _state_advice(self, plan: Plan) -> list[str]:
-        step = max(self.evidence.episodes, key=lambda episode: len(episode.steps)).steps[-1]
+        step = max(self.workload.episodes, key=lambda episode: len(episode.steps)).steps[-1]
         if plan.policy.io != "keep" or not step.fed_back:
             return []
         sizes = {v: step.result.sizes.get(v.key, 0) for v in plan.graph.values()}

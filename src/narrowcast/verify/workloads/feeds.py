@@ -64,6 +64,7 @@ class Feeder:
     def __init__(self, interface: Interface) -> None:
         self.interface = interface
         self.texts = {one.name: Text(interface, one) for one in interface.of(*TEXT)}
+        self.notes: list[str] = []  # on what was given and not run
         self._signal = cache(self._signal_of)
 
     def shapes(self, recipe: Recipe) -> Shapes:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from narrowcast.errors import InputError
+from narrowcast.planning.weights import listed
 from narrowcast.verify.workloads import pictures, sound
 from narrowcast.verify.workloads.episodes import Input
 from narrowcast.verify.workloads.feeds import Feeder, Recipe
@@ -41,6 +42,8 @@ def prepared(feeder: Feeder, sample: Given, accepted: Callable[[], Sizes]) -> li
     if medium == "text":
         return _texts(feeder, one, path)
     if medium == "pictures":
+        if (count := pictures.frame_count(path)) > 1:
+            feeder.notes.append(f"Of the {count} frames of {path}, only the first was run.")
         pixels = pictures.given(path, one, interface.near)
         if pixels.ndim > 3 and isinstance(rows := dims_of(one)[0], int):
             pixels = pixels.repeat(rows, 0)
@@ -77,6 +80,10 @@ def _texts(feeder: Feeder, one: Input, path: Path) -> list[Calls]:
     paragraphs = re.split(r"\n\s*\n", content)
     parts = paragraphs if len(paragraphs) > 1 else content.splitlines()
     rows = [ids for part in parts for ids in text.given(part.strip(), path)]
+    if text.tokenizer and text.tokenizer.phonetic:
+        encode = text.tokenizer.encode
+        if lost := [s for s in dict.fromkeys(content) if s.strip() and not encode(s, False)]:
+            feeder.notes.append(f"The voice has no id for {listed(lost)}, in {path}.")
     if not rows:
         raise InputError(
             f"{path}: holds no text, so it would verify nothing; give a file with some"

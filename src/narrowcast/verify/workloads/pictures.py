@@ -1,5 +1,6 @@
 """A picture as a model takes it, prepared as transformers' image processors do."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,14 @@ def given(path: Path, one: Input, near: Surroundings) -> Array:
             f"{near.file(PREPROCESSOR)}: cannot be followed ({error}); "
             "make an array with `narrowcast image`"
         ) from error
+
+
+def frame_count(path: Path) -> int:
+    from PIL import Image
+
+    with suppress(Exception), Image.open(path) as picture:  # `given` says what is wrong with it
+        return getattr(picture, "n_frames", 1)
+    return 1
 
 
 def synthetic(pixels: Array, one: Input, near: Surroundings, number: int) -> Array:

@@ -11,14 +11,14 @@ import numpy as np
 from msgspec.structs import replace
 
 from narrowcast.errors import InputError
-from narrowcast.options import Sample
+from narrowcast.options import Checks
 from narrowcast.storage.progress import Progress, silent
 from narrowcast.verify.workloads import extents, media, siblings
 from narrowcast.verify.workloads.costs import BUDGET, Costs, output_bytes
 from narrowcast.verify.workloads.episodes import CannotRun, Episode, Original, Step
 from narrowcast.verify.workloads.feeds import Feeder, Recipe
 from narrowcast.verify.workloads.interface import DATA, SOUND, InputKind, Interface
-from narrowcast.verify.workloads.samples import Given, Unsuited, find
+from narrowcast.verify.workloads.samples import Given, Unsuited, find, passed_over
 from narrowcast.verify.workloads.sizes import SAMPLE_RATE, Sizes, growing_axes
 from narrowcast.verify.workloads.sound import RATES
 from narrowcast.verify.workloads.stepping import likeliest, steps_after, takes_any_length
@@ -34,20 +34,24 @@ RECORDED_BYTES = 4 << 30  # of the outputs for given samples
 
 
 def record(
-    model: Original, samples: Sequence[Sample], progress: Progress, *, beyond: bool = True
-) -> list[Episode]:
-    """The episodes of the given samples, then synthetic ones: beside those only if `beyond`."""
-    given = find(samples, [one.name for one in model.inputs], model.read_test_data)
+    model: Original, checks: Checks, progress: Progress, *, beyond: bool = True
+) -> tuple[list[Episode], list[str]]:
+    """The episodes of the given samples, then synthetic ones: beside those only if `beyond`.
+
+    The notes name whatever was given and not run.
+    """
+    given, unknown = find(checks.inputs, [one.name for one in model.inputs], model.read_test_data)
     recorder = Recorder(model, progress)
-    episodes = [Episode("given", steps) for steps in recorder.given(given)]
+    episodes = [Episode("given", steps) for steps in recorder.given(given, shared=checks.shared)]
+    notes = passed_over(unknown, "not a kind of file that narrowcast reads") + recorder.feeder.notes
     if episodes and not beyond:
-        return episodes
+        return episodes, notes
     try:
-        return episodes + list(recorder.synthetic())
+        return episodes + list(recorder.synthetic()), notes
     except CannotRun:
         if not episodes:
             raise
-        return episodes
+        return episodes, notes
 
 
 class Recorder:
@@ -60,13 +64,17 @@ class Recorder:
         self.source = siblings.source_of(self.interface) if depth < 2 else None
         self._hints: list[Recipe] = []
 
-    def given(self, samples: Sequence[Given]) -> list[list[Step]]:
-        planned, size = self._planned(samples), 0
+    def given(self, samples: Sequence[Given], *, shared: bool = False) -> list[list[Step]]:
+        planned, size = self._planned(samples, shared), 0
         episodes: list[list[Step]] = []
         attempts = []
-        for number, (recipe, *later) in enumerate(planned):
+        for number, (sample, (recipe, *later)) in enumerate(planned):
             self.progress(STAGE, number, len(planned))
-            first = self.caller.first_accepted(self.caller.at_all_sizes(recipe), tames=False)
+            try:
+                first = self.caller.first_accepted(self.caller.at_all_sizes(recipe), tames=False)
+            except CannotRun as error:
+                shapes = {name: array.shape for name, array in recipe.known.items()}
+                raise type(error)(f"on {sample.origin}, of shape {shapes}, {error}") from error
             attempts.append(first)
             steps: Iterator[Step] = iter(())
             if later and not self.depth:
@@ -82,7 +90,9 @@ class Recorder:
                     limit = f"the model's outputs pass the limit of {RECORDED_BYTES >> 30} GiB"
                     raise InputError(f"--inputs: {limit}; give fewer or shorter samples")
         self._hints = [self._hint(first.step) for first in attempts[:1]]
-        chunks = [first for first, calls in zip(attempts, planned, strict=True) if len(calls) == 1]
+        chunks = [
+            first for first, (_, calls) in zip(attempts, planned, strict=True) if len(calls) == 1
+        ]
         return [*episodes, self._played(chunks)] if self.interface.streams and chunks else episodes
 
     def synthetic(self) -> Iterator[Episode]:
@@ -125,23 +135,31 @@ class Recorder:
         later = list(islice(cycle(data), 1, most))
         return [chunks[0].step, *self._affordable(chunks[0], BUDGET / 4, least, later)]
 
-    def _planned(self, samples: Sequence[Given]) -> list[media.Calls]:
-        """For each episode, the calls that the samples determine."""
-        planned: list[media.Calls] = []
+    def _planned(self, samples: Sequence[Given], shared: bool) -> list[tuple[Given, media.Calls]]:
+        """For each episode, its sample and the calls that this determines."""
+        planned: list[tuple[Given, media.Calls]] = []
         refusals: dict[int, Unsuited] = {}
-        taken = set()
-        for one in samples:
+        taken, with_arrays, unused = set(), set(), []
+        # Arrays are prepared samples, so what lies beside them is their sources or notes.
+        for one in sorted(samples, key=lambda one: isinstance(one.content, Path)):
+            is_array = not isinstance(one.content, Path)
+            if not is_array and id(one.sample) in with_arrays:
+                unused.append(one.origin)
+                continue
             try:
-                planned += self._calls(one)
+                planned += [(one, calls) for calls in self._calls(one)]
                 taken.add(id(one.sample))
+                with_arrays.update([id(one.sample)] * is_array)
             except Unsuited as error:
                 error.sample = one.sample
-                if not isinstance(one.content, Path):
+                if is_array and not shared:
                     raise
                 refusals.setdefault(id(one.sample), error)
+                unused.append(one.origin)
         # A folder of pictures or sound may hold labels too.
         if refused := [error for sample, error in refusals.items() if sample not in taken]:
             raise refused[0]
+        self.feeder.notes += passed_over(unused, "the model runs on the other files")
         return planned
 
     def _calls(self, sample: Given) -> list[media.Calls]:

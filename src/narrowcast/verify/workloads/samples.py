@@ -14,6 +14,7 @@ from narrowcast.numeric.arrays import cast
 from narrowcast.numeric.formats import BFLOAT16, BY_NAME
 from narrowcast.numeric.modes import Overflow
 from narrowcast.options import Sample
+from narrowcast.planning.weights import listed
 from narrowcast.storage.tensor import Array
 from narrowcast.verify.workloads import pictures, sound
 from narrowcast.verify.workloads.episodes import Feeds, Input
@@ -40,41 +41,48 @@ class Given(Struct, frozen=True):
 
 def find(
     samples: Iterable[Sample], names: Collection[str], read_own: OwnReader | None
-) -> list[Given]:
-    """One for each file, mapping or array, and any number for a folder."""
-    given = []
+) -> tuple[list[Given], list[Path]]:
+    """A sample for each file, mapping or array, and the other files of the folders."""
+    given, unknown = [], []
     for sample in samples:
         if not isinstance(sample, Path):
             given.append(Given("inputs", sample, sample))
             continue
-        found = list(_read(sample, names, read_own))
-        if not found:
+        found = list(_read(sample, names, read_own, set()))
+        usable = [Given(path, content, sample) for path, content in found if content is not None]
+        if not usable:
             raise InputError(f"{sample}: holds no sample inputs; give {KINDS_OF_FILE}")
-        # Arrays are prepared samples, so what lies beside them is their sources or notes.
-        arrays = [one for one in found if not isinstance(one[1], Path)]
-        given += [Given(*one, sample) for one in arrays or found]
-    return given
+        given += usable
+        unknown += [path for path, content in found if content is None]
+    return given, unknown
 
 
 def _read(
-    path: Path, names: Collection[str], read_own: OwnReader | None, depth: int = 0
-) -> Iterator[tuple[Path, Loose | Path]]:
+    path: Path, names: Collection[str], read_own: OwnReader | None, visited: set[Path]
+) -> Iterator[tuple[Path, Loose | Path | None]]:
     if not path.exists():
         raise MissingFileError(f"{path}: no such file or folder, for --inputs; check the path")
     if read_own and (own := read_own(path)) is not None:
         yield path, own
     elif not path.is_dir():
         yield path, path if path.suffix.lower() in MEDIA else _load(path)
-    else:
+    elif path.resolve() not in visited:  # links may lead round in a circle
+        visited.add(path.resolve())
         members = [member for member in sorted(path.iterdir()) if not member.name.startswith(".")]
         arrays = [member for member in members if member.suffix.lower() == ".npy"]
-        wanted = {".npz", ".npy", *MEDIA}
         if len(names) > 1 and arrays:  # one file for each input, named after it
             yield path, {member.stem: _load(member) for member in arrays}
-            wanted.remove(".npy")
+            members = [member for member in members if member not in arrays]
         for member in members:
-            if not depth if member.is_dir() else member.suffix.lower() in wanted:
-                yield from _read(member, names, read_own, depth + 1)
+            if member.is_dir() or member.suffix.lower() in (".npz", ".npy", *MEDIA):
+                yield from _read(member, names, read_own, visited)
+            else:
+                yield member, None
+
+
+def passed_over(files: Sequence[object], why: str) -> list[str]:
+    """The note on files of --inputs that were not run, if there are any."""
+    return [f"Of --inputs, passed over {listed(list(map(str, files)))}: {why}."] if files else []
 
 
 def _load(path: Path) -> Loose:
@@ -127,13 +135,13 @@ def _conformed(origin: object, values: Any, wanted: Input) -> Array:
         pairs = zip(array.shape, dims, strict=False)
         if array.ndim != len(dims) or any(isinstance(d, int) and d != n for n, d in pairs):
             spelled = ", ".join(str(dim) or "?" for dim in dims)
-            raise InputError(
+            raise Unsuited(
                 f"{subject} has shape {array.shape}, but the model takes ({spelled}); "
                 "save it in that shape"
             )
     kinds = {_kind(array.dtype), _kind(wanted.dtype)}
     if len(kinds) > 1 and not (kinds == {"b", "i"} and np.isin(array, (0, 1)).all()):
-        raise InputError(
+        raise Unsuited(
             f"{subject} is {array.dtype.name}, but the model takes {wanted.dtype}; "
             "save it in that type"
         )

@@ -1,5 +1,6 @@
 """Sound as a model takes it: a waveform, a spectrum or mel bands, with time on the first axis."""
 
+import io
 from collections.abc import Callable
 from pathlib import Path
 
@@ -28,6 +29,7 @@ SPEECH_RATE = 16_000
 LONGEST_FILE, LONGEST_CALL = 600, 30  # seconds
 RATES = range(1000, 384_001)
 LONGEST_WINDOW = 1 << 14  # samples of a frame, and frames of a call
+MP3_RATE_RATIO, MP3_BYTES_A_SECOND = 20, 40_000  # at most: 160 to 8 kbit/s, and 320 kbit/s
 PCM = 32_768
 WHISPER_FRAMES = 3000
 SILERO_CHUNK = 576  # samples at 16 kHz, of which the first ninth repeats the chunk before
@@ -52,22 +54,34 @@ class Sound(Struct, frozen=True):
 def read(path: Path) -> Sound:
     import soundfile
 
+    blocks = [np.zeros(0, np.float32)]
     try:
-        with path.open("rb") as stream, soundfile.SoundFile(stream) as file:
+        is_mp3 = soundfile.info(path).format == "MP3"
+        with soundfile.SoundFile(_unbounded(path.read_bytes()) if is_mp3 else path) as file:
             rate = file.samplerate
             most = LONGEST_FILE * min(rate, RATES[-1])
-            blocks = [
-                b.mean(1)
-                for b in file.blocks(
-                    1 << 16, frames=min(most + 1, file.frames), dtype="float32", always_2d=True
-                )
-            ]
+            # Not `file.blocks`, which trusts the stated length and reads past the end.
+            while file.tell() <= most and len(block := file.read(1 << 16, "float32", True)):
+                blocks.append(block.mean(1))
     except soundfile.SoundFileError as error:
         raise InputError(f"{path}: not a sound file that can be read; save it as WAV") from error
-    samples = np.concatenate([np.zeros(0, np.float32), *blocks])
-    if not 0 < len(samples) <= min(most, LONGEST_FILE * rate):
+    if not 0 < len(samples := np.concatenate(blocks)) <= most:
         raise InputError(f"{path}: a sample must hold some sound, and at most {LONGEST_FILE} s")
     return Sound(samples, rate)
+
+
+def _unbounded(mp3: bytes) -> io.BytesIO:
+    """Without a length header, libsndfile stops where the file's size and first bit rate suggest.
+
+    An empty ID3 tag in front makes that estimate too long, whatever the later bit rates.
+    """
+    shifts = (21, 14, 7, 0)  # a tag's size has 7 bits in each byte
+    while mp3.startswith(b"ID3"):
+        size = sum(byte << shift for byte, shift in zip(mp3[6:10], shifts, strict=False))
+        mp3 = mp3[10 + size :]
+    size = min(MP3_RATE_RATIO * len(mp3), LONGEST_FILE * MP3_BYTES_A_SECOND)
+    tag = b"ID3\3\0\0" + bytes(size >> shift & 127 for shift in shifts) + bytes(size)
+    return io.BytesIO(tag + mp3)
 
 
 def speech(number: int, rate: int = SPEECH_RATE) -> Sound:
@@ -151,6 +165,8 @@ class Preparation:
             starts = range(0, len(features), self.advance(chunk))
             return [self.arranged(_fitted(features[at : at + chunk], chunk)) for at in starts]
         stated = self.near.number("nb_max_frames", most=LONGEST_WINDOW)
+        if named("^AST", self.extractor):
+            stated = self.near.number("max_length", most=LONGEST_WINDOW) or 1024
         count = size if isinstance(size, int) else stated or 0
         span = count * self.hop or LONGEST_CALL * self.rate
         pieces = [samples[at : at + span] for at in range(0, len(samples), span)]

@@ -46,7 +46,7 @@ class Batches:
         """Sets of batches to try in turn, the one that reaches most of the model first."""
         if inputs:
             batches = [
-                b for one in samples.find(inputs, [self._main], None) for b in self._given(one)
+                b for one in samples.find(inputs, [self._main], None)[0] for b in self._given(one)
             ]
             if len(batches) > MOST_BATCHES:
                 raise InputError(

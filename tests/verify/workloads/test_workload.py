@@ -6,7 +6,7 @@ from support.onnx_models import converted, dense, error, kept, normal, run, run_
 
 import narrowcast
 from narrowcast.numeric.formats import BFLOAT16
-from narrowcast.verify import evidence
+from narrowcast.verify import trials
 from narrowcast.verify.workloads import recording, stress
 from narrowcast.verify.workloads.episodes import Result, Step
 
@@ -16,7 +16,7 @@ GRAM = """h = MatMul(x, W) r = Abs(h) t = Transpose <perm = [0, 2, 1]> (r) sums 
 
 
 def test_a_sum_over_tokens_is_safe_at_a_length_that_was_never_run(monkeypatch):
-    for module in (stress, evidence):
+    for module in (stress, trials):
         monkeypatch.setattr(module, "CHEAP_WORK", 0)
     model = dense(GRAM, W=normal(32, 32, scale=0.8), **TOKENS)
     report = narrowcast.convert(model, inputs=normal(1, 16, 32))
