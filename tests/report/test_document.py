@@ -1,56 +1,22 @@
-"""Reports as JSON, and as plans. Those in version_1/ were written by the release of that format."""
+"""Reports as JSON, and as plans."""
 
 import json
 import math
-from pathlib import Path
 
 import numpy as np
 import pytest
-from support.onnx_models import build, dense, normal
+from support.onnx_models import dense, normal
+from support.stored_plans import block, stored_report
 
 import narrowcast
 from narrowcast import InputError, UsageError
 from narrowcast.report.document import document, read_plan
 from narrowcast.results import Decision, Difference, Report, Rewrite, Verification
 
-STORED = Path(__file__).parent / "version_1"
-
-
-def convolution():
-    body = "c = Conv(x, K) r = LeakyRelu(c) y = MaxPool<kernel_shape=[2, 2]>(r)"
-    text = f"g (float[1,4,8,8] x) => (float[1,4,5,5] y) {{ {body} }}"
-    return build(text, opset=22, K=normal(4, 4, 3, 3))
-
 
 def masked():
     body = "h = MatMul(x, W) m = Add(h, lowest) p = Softmax(m) y = MatMul(p, W)"
     return dense(body, lowest=np.where(normal(32) > 0, -3e38, 0).astype("f4"))
-
-
-def lookup():
-    return dense("e = Gather(W, i) y = MatMul(e, W)", inputs="int64[N] i")
-
-
-CASES = {
-    "convolution": (convolution, {"to": "bfloat16"}),
-    "masked": (masked, {}),
-    "weights_only": (masked, {"weights_only": True, "rounding": "toward-zero"}),
-    "lookup": (lookup, {"to": ["float16", "int32"], "io": "convert", "keep": "y_node"}),
-}
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_a_plan_of_version_1_replays_as_it_was_made(name):
-    path = STORED / f"{name}.json"
-    old = json.loads(path.read_text())
-    report = narrowcast.convert(CASES[name][0](), plan=path, verify=False)
-    new = json.loads(document(report))
-    assert old["version"] == 1 and not new["rewrites"]
-    assert old["settings"].items() <= new["settings"].items()
-    facts = ("kind", "name", "variable", "before", "after", "reason")
-    before, after = (sorted([d[f] for f in facts] for d in r["decisions"]) for r in (old, new))
-    assert before == after
-    assert old.keys() <= new.keys() and old["decisions"][0].keys() <= new["decisions"][0].keys()
 
 
 def test_rewrites_and_parts_come_back(tmp_path):
@@ -88,7 +54,7 @@ def test_a_plan_keeps_its_device(tmp_path):
     ],
 )
 def test_a_damaged_plan_is_refused(tmp_path, damage):
-    plan = json.loads((STORED / "masked.json").read_text()) | damage
+    plan = json.loads(stored_report("block", 1).read_text()) | damage
     (tmp_path / "p.json").write_text(json.dumps(plan))
     with pytest.raises(InputError, match="not a plan"):
-        narrowcast.convert(masked(), plan=tmp_path / "p.json")
+        narrowcast.convert(block(), plan=tmp_path / "p.json")
