@@ -111,6 +111,9 @@ class Checks(Struct, frozen=True, kw_only=True):
     provider: str | None = None
     libraries: tuple[Path, ...] = ()  # of custom operators
     trace: bool = False  # also record each node's range and error, for a page
+    # Set where models share the inputs: a file that does not suit this one is then passed over.
+    # It is called for each file with the sample that holds it, its name, and why it is unsuited.
+    on_sample: Callable[[Sample, str, InputError | None], None] | None = None
 
     def __post_init__(self) -> None:
         for tolerance in (self.tolerance or 0, *self.tolerances.values()):
@@ -157,6 +160,7 @@ class Options(Struct, frozen=True, kw_only=True):
     tensors: TensorOptions = TensorOptions()
     accumulate: Format | None = None  # of TOSA's sums
     data_files: Mapping[Path, str] = {}  # new places of ONNX external data
+    variant: bool = False  # keep a folder's models, and add the results beside them
     overwrite: bool = False
     progress: Progress = silent
 
