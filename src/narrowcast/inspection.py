@@ -1,6 +1,7 @@
 """What `inspect` finds, as plain data. `narrowcast.report` renders it."""
 
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct
 
@@ -34,6 +35,16 @@ class TypeShare(Struct, frozen=True):
     bytes: int
 
 
+class Guess(Struct, frozen=True):
+    """What an input or an output of a model is taken to be."""
+
+    name: str
+    side: Literal["input", "output"]
+    kind: str  # as --input-kind or --measure spells it
+    shape: tuple[int | str, ...] | None  # a word stands for a size that varies; None if unknown
+    source: str  # what the guess rests on, such as "its name"
+
+
 class Inspection(Struct, frozen=True):
     """The result of `inspect`."""
 
@@ -44,6 +55,7 @@ class Inspection(Struct, frozen=True):
     bytes_after: int  # if every tensor without a problem were converted
     types: list[TypeShare]  # the largest first
     tensors: list[TensorFacts]  # the worst first
+    guesses: list[Guess] = []  # of a model that can be run
 
     @property
     def problems(self) -> list[TensorFacts]:

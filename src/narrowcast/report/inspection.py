@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
 
-from narrowcast.inspection import Inspection, TensorFacts
+from narrowcast.inspection import Guess, Inspection, TensorFacts
 from narrowcast.report.histogram import BELOW, bars
 from narrowcast.report.text import counted, printable, size
 
@@ -12,6 +12,7 @@ ROWS_SHOWN = 25
 BLOCKS = "·▁▂▃▄▅▆▇█"
 PARTS = 10
 HEADER = ("Type", "Shape", "Lowest", "Highest", "Exponents", "Overflow", "Vanish", "Error", "Name")
+GUESS_HEADER = ("Side", "Taken as", "Shape", "From", "Name")
 LEGEND = "Exponents: values that vanish, subnormals [the normal range] values that overflow."
 
 
@@ -35,6 +36,8 @@ def text(inspection: Inspection, *, everything: bool = False) -> str:
         verdict(inspection) + ".",
         *findings(inspection),
     ]
+    if guesses := inspection.guesses:
+        lines += ["", *_aligned([GUESS_HEADER, *_guess_rows(guesses, everything)], "<<<<<")]
     if shown:
         lines += ["", *_aligned([HEADER, *map(_row, shown)], "<<>><>>><")]
         if rest := [tensor for group in groups[len(shown) :] for tensor in group]:
@@ -51,6 +54,21 @@ def _folded(tensors: list[TensorFacts]) -> list[list[TensorFacts]]:
     """Models repeat their constants in every layer, which would fill the list."""
     facts = attrgetter("type", "shape", "lowest", "highest", "nonfinite", "error", "exponents")
     return [list(group) for _, group in groupby(tensors, facts)]
+
+
+def _guess_rows(guesses: list[Guess], everything: bool) -> Iterator[tuple[str, ...]]:
+    """A decoder has the same state in every layer, which would fill the list."""
+    for _, group in groupby(guesses, attrgetter("side", "kind", "shape", "source")):
+        names = [(guess := member).name for member in group]
+        if len(names) > 2 and not everything:
+            names = [f"{names[0]} and {len(names) - 1:,} like it"]
+        for name in names:
+            yield guess.side, guess.kind, axes(guess), guess.source, name
+
+
+def axes(guess: Guess) -> str:
+    """As --input-shape takes them."""
+    return "?" if guess.shape is None else ",".join(map(str, guess.shape)) or "scalar"
 
 
 def verdict(inspection: Inspection) -> str:
