@@ -41,6 +41,9 @@ class Why(ReasonKind):
     # Limits of a device
     NO_KERNEL = "onnxruntime cannot run the operator in {subject}"
     QUIRK = "onnxruntime {subject}"
+    FAULTY_KERNEL = "onnxruntime's 16-bit kernel for the operator fails on {subject}"
+    UNCHECKED_KERNEL = "the operator's 16-bit kernel has not been checked on {subject}"
+    LONG_AXIS = "an axis may pass 2,048, where the float16 kernel on {subject} loses its place"
     NO_FASTER = "--device {subject} computes no faster in 16 bits"
 
     # Stored values
@@ -67,6 +70,7 @@ class Why(ReasonKind):
     MASK = "additive mask"
     SQUARE = "square, exponential or epsilon, up to its division"
     LONG_SUM = "long sum, up to its division"
+    VARIANCE = "its variance may overflow float16 on {subject}"
     PROBABILITY = "probability, up to its logarithm"
     LOOP = "accumulates over a loop"
     RECURRENCE = "accumulates over steps"

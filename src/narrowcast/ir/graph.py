@@ -47,11 +47,37 @@ class Role(IntEnum):
     COMPARE = auto()
     RANK = auto()  # chooses positions by score
     SOFTMAX = auto()
-    NORMALIZE = auto()  # with statistics in float32, by its specification
+    NORMALIZE = auto()  # with statistics in float32, unless the device's table says otherwise
     NORMALIZE_IN_PLACE = auto()  # with statistics in its own type
     INTEGER_PRODUCT = auto()  # a quantized product, before its scale is applied
     QUANTIZE = auto()
     DEQUANTIZE = auto()
+    OTHER = auto()
+
+
+class Operation(IntEnum):
+    """Which function a node computes, where a rule or a pattern needs more than its role."""
+
+    MATMUL = auto()
+    CONVOLUTION = auto()
+    TRANSPOSED_CONVOLUTION = auto()
+    DFT = auto()
+    STFT = auto()
+    IDENTITY = auto()  # also the edge of a function, a branch or a loop
+    VIEW = auto()  # gives a buffer another shape, or reads only its shape
+    TRANSPOSE = auto()
+    SELECT = auto()  # takes each element from one of two values, by a condition
+    FILL = auto()  # moves elements, and fills other places with a number
+    FILTER = auto()  # keeps the elements, or gives the places, at which a condition holds
+    NEGATE = auto()
+    INVERSE_ROOT = auto()
+    RUNNING_SUM = auto()
+    AXIS_MEAN = auto()  # over the axes that it names, unlike a pool
+    MAX_POOL = auto()
+    TIE_TEST = auto()  # a comparison that is true for equal operands
+    TANH = auto()
+    SIGMOID = auto()
+    ERF = auto()
     OTHER = auto()
 
 
@@ -149,10 +175,13 @@ class Node(_Linked):
     name: str
     op: str
     role: Role
+    operation: Operation = Operation.OTHER
     inputs: list[Port] = []
     outputs: list[Value] = []
     variables: list[TypeVariable] = []
-    terms: int | None = None  # how many elements a SUM or MEAN adds, or a LOOKUP picks among
+    # How many terms a PRODUCT, SUM, MEAN or SOFTMAX adds for each result, or how many elements a
+    # LOOKUP picks among. None if that is not known, or depends on the inputs.
+    terms: int | None = None
     opaque: bool = False  # computes in exactly its declared types, which nothing can emulate
     schema: Schema | None = None
     binding: tuple[tuple[str, Format], ...] = ()  # the source format of each type parameter
@@ -202,8 +231,10 @@ class Graph:
         for node in self.nodes:
             yield from node.outputs
 
-    def add_node(self, name: str, op: str, role: Role) -> Node:
-        self.nodes.append(Node(self._unique("node", name), op, role))
+    def add_node(
+        self, name: str, op: str, role: Role, operation: Operation = Operation.OTHER
+    ) -> Node:
+        self.nodes.append(Node(self._unique("node", name), op, role, operation))
         return self.nodes[-1]
 
     def add_variable(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from narrowcast.ir.graph import Node, Role, TypeVariable, Use, Value
+from narrowcast.ir.graph import Node, Operation, Role, TypeVariable, Use, Value
 
 # These hand values on without computing anything.
 CARRIERS = frozenset({Role.MOVE, Role.LOOKUP, Role.CARRY, Role.CAST})
@@ -18,6 +18,7 @@ MIXERS = NORMALIZERS | {
     Role.DEQUANTIZE,
     Role.RANK,
 }
+VIEWS = frozenset({Operation.IDENTITY, Operation.VIEW})  # these move no bytes
 
 
 def is_plain(node: Node) -> bool:

@@ -6,6 +6,7 @@ from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
 
+from narrowcast.devices import DEVICES
 from narrowcast.ir.feedback import feedback
 from narrowcast.ir.graph import Graph, Node, Role, TypeVariable, Use, Value
 from narrowcast.ir.traversal import (
@@ -96,6 +97,7 @@ class Analysis:
         stats: Mapping[Value, RoundingStats] | None = None,
     ) -> None:
         self.graph, self.policy, self.ranges = graph, policy, ranges or {}
+        self.device = DEVICES[policy.device]
         self.sizes = {value: seen.size for value, seen in self.ranges.items() if seen.size}
         self.saturating = saturating(graph)  # their ranges do not matter
         self.ranges = {v: seen for v, seen in self.ranges.items() if v not in self.saturating}

@@ -8,18 +8,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from narrowcast.ir.graph import Graph, Node, Role, TypeVariable, Value
-from narrowcast.ir.traversal import is_float
+from narrowcast.ir.traversal import VIEWS, is_float
 from narrowcast.planning.plan import Plan
 
 type Sizes = Mapping[
     Value, int
 ]  # elements at realistic sizes; `Value.size` stands in for the missing
-
-# These give a buffer another shape or name, or read only its shape.
-VIEWS = frozenset(
-    {"reshape", "squeeze", "unsqueeze", "flatten", "identity", "shape", "size", "expanddims"}
-    | {"if", "loop", "scan"}
-)
 
 
 def traffic(plan: Plan, sizes: Sizes) -> int:
@@ -70,7 +64,7 @@ def constants(graph: Graph) -> set[Value]:
 
 def _moving(graph: Graph, constant: set[Value]) -> Iterator[Node]:
     for node in graph.nodes:
-        if node.op.lower() not in VIEWS and not (node.outputs and node.outputs[0] in constant):
+        if node.operation not in VIEWS and not (node.outputs and node.outputs[0] in constant):
             yield node
 
 

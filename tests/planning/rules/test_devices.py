@@ -7,7 +7,18 @@ import onnx
 import onnxruntime as ort
 import pytest
 from onnx import TensorProto
-from support.onnx_models import HALF, SINGLE, build, converted, dense, kept, normal, run, stored
+from support.onnx_models import (
+    HALF,
+    SINGLE,
+    build,
+    converted,
+    dense,
+    error,
+    kept,
+    normal,
+    run,
+    stored,
+)
 from support.webgpu import webgpu
 
 import narrowcast
@@ -117,16 +128,12 @@ def test_the_cpu_still_gets_other_targets():
 
 
 @pytest.mark.parametrize(
-    ("body", "cause"),
-    [
-        ("b = RandomUniformLike(a)", "cannot run"),
-        ('b = ScatterElements <reduction = "add"> (a, zeros, a)', "cannot scatter"),
-    ],
+    "body", ["b = RandomUniformLike(a)", 'b = ScatterElements <reduction = "add"> (a, zeros, a)']
 )
-def test_every_result_loads_on_the_cpu(body, cause):
+def test_every_result_loads_on_the_cpu(body):
     model = between_convolutions(body, zeros=np.zeros((1, 8, 6, 6), np.int64))
     report = converted(model, force="*")
-    assert cause in kept(report)["b"]
+    assert "fails on cpu" in kept(report)["b"]
     run(report.model, {"x": normal(1, 8, 6, 6)})
 
 
@@ -145,6 +152,19 @@ def test_a_faulty_webgpu_kernel_is_avoided(device, op, body):
     assert operand_types(result, op)[0] == SINGLE
     session = open_session(result.SerializeToString(), ort.SessionOptions(), webgpu())
     assert np.isfinite(session.run(None, feeds)).all()
+
+
+@pytest.mark.parametrize("device", ["cuda", "webgpu"])
+@pytest.mark.parametrize(("length", "expected"), [(512, HALF), (1500, SINGLE), ("N", SINGLE)])
+def test_a_transposed_convolution_converts_only_where_its_positions_fit(device, length, expected):
+    body = "a = Conv(x, W) b = ConvTranspose <strides = [4]> (a, U) y = Conv(b, W)"
+    weights = {"W": normal(8, 8, 1, scale=0.3), "U": normal(8, 8, 4, scale=0.3)}
+    model = dense(body, "float[1,8,M] y", f"float[1,8,{length}] x", **weights)
+    result = converted(model, device=device).model
+    assert (operand_types(result, "ConvTranspose")[0], stored(result)["U"]) == (expected, HALF)
+    feeds = {"x": normal(1, 8, 20000 if length == "N" else length)}
+    session = open_session(result.SerializeToString(), ort.SessionOptions(), webgpu())
+    assert error(session.run(None, feeds), run(model, feeds)) < 3e-3
 
 
 def test_attention_converts_with_its_mask():

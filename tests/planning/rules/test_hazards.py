@@ -80,9 +80,8 @@ def test_a_hazard_is_pinned_and_the_products_are_not(name):
         "m = Where(keep, zero, never) a = Add(h, m) o = Softmax(a)",
         "m = Cast <to = 1> (keep) a = Add(h, m) o = Softmax(a)",
         CUBE,
-        INSTANCE,
     ],
-    ids=["minus infinity", "a small term", "a cube into Tanh", "wide statistics"],
+    ids=["minus infinity", "a small term", "a cube into Tanh"],
 )
 def test_a_rule_yields_where_it_is_needless(body):
     assert wide(body).keys() == {"x", "given"}
@@ -103,6 +102,21 @@ def test_a_long_sum_depends_on_the_device_and_on_a_run():
     assert "m" in wide(SUM, FEEDS, device="webgpu")
     assert "m" not in wide(MEAN, FEEDS)
     assert "m" in wide(MEAN, FEEDS | {"x": FEEDS["x"] * 1000})
+
+
+def test_a_variance_must_be_seen_to_fit_where_the_kernel_rounds_it():
+    assert wide(INSTANCE)["n"] is Why.VARIANCE
+    assert wide(INSTANCE, FEEDS | {"x": FEEDS["x"] * 300})["n"] is Why.VARIANCE
+    assert "n" not in wide(INSTANCE, FEEDS)
+    assert "n" not in wide(INSTANCE, device="webgpu")
+
+
+def test_a_softmax_over_a_dynamic_axis_stays_wide_where_it_sums_narrowly():
+    assert wide("o = Softmax <axis = 0> (h)", device="webgpu")["o"] is Why.LONG_SUM
+    assert "o" not in wide("o = Softmax <axis = 0> (h)")
+    assert "o" not in wide("o = Softmax(h)", device="webgpu")
+    attention = "t = Transpose(h) s = MatMul(h, t) p = Softmax(s) o = MatMul(p, h)"
+    assert "p" not in wide(attention, device="webgpu")
 
 
 def test_a_square_needs_its_headroom_squared():

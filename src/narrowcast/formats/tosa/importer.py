@@ -7,9 +7,16 @@ from math import prod
 from msgspec import Struct
 
 from narrowcast.formats.tosa.model import Block, Operator, TosaModel, format_of_tensor
-from narrowcast.formats.tosa.operators import MATMULS, SIGNATURES, USES, accumulator, is_free
+from narrowcast.formats.tosa.operators import (
+    MATMULS,
+    OPERATIONS,
+    SIGNATURES,
+    USES,
+    accumulator,
+    is_free,
+)
 from narrowcast.formats.tosa.reader import Table
-from narrowcast.ir.graph import Graph, Node, Port, Role, TypeVariable, Use, Value
+from narrowcast.ir.graph import Graph, Node, Operation, Port, Role, TypeVariable, Use, Value
 from narrowcast.ir.traversal import touching
 from narrowcast.numeric.formats import FLOAT16, FLOAT64, Format
 from narrowcast.numeric.modes import Mode
@@ -112,7 +119,8 @@ class Description:
         name = outputs[0].name if outputs else operator.op
         limit = self._limit(operator, inputs, outputs)
         role, letters = (Role.OTHER, "") if limit else SIGNATURES[operator.op]
-        node = self.graph.add_node(name, operator.op, role)
+        operation = OPERATIONS.get(operator.op, Operation.OTHER)
+        node = self.graph.add_node(name, operator.op, role, operation)
         takes_any_type = role in (Role.CAST, Role.SHAPE)
         typed = outputs if takes_any_type else inputs + outputs if limit else inputs
         formats = list(dict.fromkeys(v.format for v in typed if v.format and v.format.is_float))
@@ -133,6 +141,10 @@ class Description:
     def _add_details(self, operator: Operator, node: Node) -> None:
         if node.role is Role.LOOKUP:
             node.terms = _size(node.data[0], axis=1)
+        elif node.operation is Operation.MATMUL and node.role is Role.PRODUCT:
+            node.terms = _size(node.data[0], axis=2)
+        elif node.role is Role.PRODUCT:  # a weight for each term of each output channel
+            node.terms = node.data[1].size // ((node.outputs[0].shape or (1,))[-1] or 1)
         elif node.role in (Role.SUM, Role.MEAN) and node.variables:
             node.terms = self._terms(operator, node)
         elif node.role is Role.CLIP and node.variables:

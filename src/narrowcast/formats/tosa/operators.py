@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from narrowcast.ir.graph import Role, Use
+from narrowcast.ir.graph import Operation, Role, Use
 from narrowcast.numeric.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_of
 
 FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
@@ -60,6 +60,20 @@ SIGNATURES = {
         ("ROW_GATHER", Role.LOOKUP, "dis"),
         ("CAST", Role.CAST, "d"),
         ("DIM", Role.SHAPE, "d"),
+    )
+    for op in ops.split()
+}
+OPERATIONS = {
+    op: operation
+    for ops, operation in (
+        ("MATMUL MATMUL_T", Operation.MATMUL),
+        ("CONV2D CONV3D DEPTHWISE_CONV2D", Operation.CONVOLUTION),
+        ("TRANSPOSE_CONV2D", Operation.TRANSPOSED_CONVOLUTION),
+        ("IDENTITY", Operation.IDENTITY),
+        ("RESHAPE", Operation.VIEW),
+        ("MAX_POOL2D MAX_POOL2D_ADAPTIVE", Operation.MAX_POOL),
+        ("EQUAL GREATER_EQUAL", Operation.TIE_TEST),
+        ("RSQRT", Operation.INVERSE_ROOT),
     )
     for op in ops.split()
 }

@@ -28,6 +28,8 @@ RULES: tuple[Rule, ...] = (
     hazards.masks,
     hazards.until_division,
     hazards.measured_squares,
+    hazards.variances,
+    hazards.long_softmaxes,
     hazards.logged_probabilities,
     hazards.loop_accumulators,
     magnitudes.unrepresentable_tensors,

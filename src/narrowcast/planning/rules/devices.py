@@ -9,30 +9,29 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import product
 
-from narrowcast.devices import CPU, DEVICES, Device
-from narrowcast.ir.graph import Graph, Node, Role, Schema, TypeVariable, Value
-from narrowcast.numeric.formats import BFLOAT16, FLOAT32, HALVES, INT64, Format
+from narrowcast.devices import CPU, Device
+from narrowcast.devices.effects import Effect
+from narrowcast.ir.graph import Graph, Node, Operation, Role, Schema, TypeVariable, Value
+from narrowcast.ir.traversal import SCALING
+from narrowcast.numeric.formats import BFLOAT16, FLOAT16, FLOAT32, HALVES, INT64, Format
 from narrowcast.planning.analysis import Analysis, Pin, is_half
 from narrowcast.reasons import Reason, Why
 
 type Binding = tuple[tuple[str, Format], ...]
 
-# The CPU provider has no 16-bit kernel for these, and cannot run its float32 kernel in its place,
-# as an attribute names the type.
-TYPED_BY_ATTRIBUTE = frozenset(
-    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli"}
-    | {"Multinomial", "EyeLike", "BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"}
-)
-MATMULS = frozenset({"MatMul", "FusedMatMul", "TransposeMatMul"})
-# onnxruntime's optimizer removes these, or folds them into the MatMul that follows.
-FOLDED = frozenset({"Transpose", "Identity", "Dropout", "Cast", "Mul", "Div"})
-MOST_FOLDED = 16
+LAST_EXACT = 2 ** (FLOAT16.mantissa_bits + 1)  # of the whole numbers in float16
+WHY_AVOIDED = {
+    Effect.FAULTY: Why.FAULTY_KERNEL,
+    Effect.POSITIONS: Why.LONG_AXIS,
+    Effect.UNCHECKED: Why.UNCHECKED_KERNEL,
+}
 
 
 def limits(analysis: Analysis) -> Iterator[Pin]:
-    graph, device = analysis.graph, DEVICES[analysis.policy.device]
+    graph, device = analysis.graph, analysis.device
     yield from _lost_kernels(graph, None)
-    yield from _runtime_faults(graph)
+    yield from _avoided_kernels(graph, CPU, Effect.FAULTY)
+    yield from _optimizer_faults(graph)
     if analysis.policy.overrides.plan is not None:
         return  # a plan has chosen for its own device already
     if not device.computes_narrow:
@@ -40,15 +39,28 @@ def limits(analysis: Analysis) -> Iterator[Pin]:
         yield from ((v, reason) for v in graph.variables if v.node and _narrows(v))
     yield from _lost_kernels(graph, device)
     yield from _float32_operands(graph, device)
+    yield from _avoided_kernels(graph, device, Effect.UNCHECKED)
     for other in (device, *device.also):
-        yield from _faulty_kernels(graph, other)
+        yield from _avoided_kernels(graph, other, Effect.FAULTY)
+        yield from _avoided_kernels(graph, other, Effect.POSITIONS)
 
 
-def _faulty_kernels(graph: Graph, device: Device) -> Iterator[Pin]:
-    reason = Reason(Why.QUIRK, f"has a faulty 16-bit kernel for the operator on {device.name}")
-    for node in graph.nodes if device.faulty else ():
-        if node.op in device.faulty or any(f"{node.op}:{m}" in device.faulty for m in node.modes):
-            yield from ((variable, reason) for variable in node.variables if is_half(variable))
+def _avoided_kernels(graph: Graph, device: Device, effect: Effect) -> Iterator[Pin]:
+    reason = Reason(WHY_AVOIDED[effect], device.name)
+    for node in (node for node in graph.nodes if effect in device.effects(node)):
+        narrowed = [variable for variable in node.variables if is_half(variable)]
+        if effect is Effect.POSITIONS:
+            narrowed = [v for v in narrowed if v.target is FLOAT16 and not _is_short(node)]
+        yield from ((variable, reason) for variable in narrowed)
+
+
+def _is_short(convolution: Node) -> bool:
+    """Whether float16 holds every position along its spatial axes, whatever the inputs are."""
+    shapes = [value.shape for value in (convolution.data[0], convolution.outputs[0])]
+    return all(
+        shape and all(size is not None and size <= LAST_EXACT for size in shape[2:])
+        for shape in shapes
+    )
 
 
 def _narrows(variable: TypeVariable) -> bool:
@@ -90,19 +102,13 @@ def _unsafe_changes(
 
 def _keeps_kernel(device: Device | None, schema: Schema, before: Binding, after: Binding) -> bool:
     if device is None:
-        return _still_loads(schema, before, after)
+        return _runs_on_cpu(schema, after) or not _runs_on_cpu(schema, before)
     if device.has_kernel(*schema, after):
         return True
     if device.has_kernel(*schema, before):
         return False
     # The node goes to the CPU, or is replaced by its definition. Neither can do much in bfloat16.
     return CPU.has_kernel(*schema, after) or all(f is not BFLOAT16 for _, f in {*after} - {*before})
-
-
-def _still_loads(schema: Schema, before: Binding, after: Binding) -> bool:
-    if schema.op in TYPED_BY_ATTRIBUTE and any(f in HALVES for _, f in {*after} - {*before}):
-        return False
-    return _runs_on_cpu(schema, after) or not _runs_on_cpu(schema, before)
 
 
 def _runs_on_cpu(schema: Schema, binding: Binding) -> bool:
@@ -122,8 +128,8 @@ def _float32_operands(graph: Graph, device: Device) -> Iterator[Pin]:
                 yield from ((v, reason) for v in (variable, stored) if v and v.source is FLOAT32)
 
 
-def _runtime_faults(graph: Graph) -> Iterator[Pin]:
-    """Types that have a kernel, but on which onnxruntime fails all the same."""
+def _optimizer_faults(graph: Graph) -> Iterator[Pin]:
+    """Types that have a kernel, but on which onnxruntime's optimizer fails."""
     constant, from_shapes = set(graph.stored), set[Value]()
     for node in graph.nodes:
         data = node.data
@@ -132,33 +138,27 @@ def _runtime_faults(graph: Graph) -> Iterator[Pin]:
         reads_sizes = not from_shapes.isdisjoint(data)
         if node.role is Role.SHAPE or (reads_sizes and node.role is not Role.PRODUCT):
             from_shapes.update(node.outputs)
-        if node.schema is None:
-            continue
-        if node.op == "Range" and reads_sizes:
+        if node.role is Role.RANGE and reads_sizes:
             reason = Reason(Why.QUIRK, "fails to load a Range over a known size in any other type")
             yield from ((v, reason) for v in node.variables if v.source is INT64)
-        elif node.op.startswith("Scatter") and node.role is not Role.MOVE:
-            reason = Reason(Why.QUIRK, "cannot scatter with a reduction in 16 bits")
-            yield from ((v, reason) for v in node.variables if is_half(v))
-        elif node.op in MATMULS and not constant.isdisjoint(data):
-            for factor in (value for value in data if value not in constant):
+        elif node.schema and node.operation is Operation.MATMUL and not constant.isdisjoint(data):
+            for factor in (value for value in data[:2] if value not in constant):
                 yield from _fused_transposes(factor, constant)
 
 
 def _fused_transposes(factor: Value, constant: set[Value]) -> Iterator[Pin]:
-    transposes = [node for node in _folded_nodes(factor, constant) if node.op == "Transpose"]
+    transposes = [n for n in _folded_nodes(factor, constant) if n.operation is Operation.TRANSPOSE]
     if len(transposes) > 1 or any(_moves_the_batch(node.permutation) for node in transposes):
         reason = Reason(Why.QUIRK, "crashes when it fuses this with a 16-bit MatMul")
         yield from ((v, reason) for node in transposes for v in node.variables if is_half(v))
 
 
 def _folded_nodes(value: Value, constant: set[Value]) -> Iterator[Node]:
-    """The nodes before a value that the optimizer sees through, last first."""
-    for _ in range(MOST_FOLDED):
-        node = value.node
-        # A node that moves a value and has no schema is the edge of a function, which is inlined.
-        if node is None or not (node.op in FOLDED or (node.role is Role.MOVE and not node.schema)):
-            return
+    """The nodes before a value that the optimizer removes or folds into a MatMul, last first."""
+    while (node := value.node) and (
+        node.operation in (Operation.TRANSPOSE, Operation.IDENTITY)
+        or node.role in SCALING | {Role.CAST}
+    ):
         varying = [operand for operand in node.data if operand not in constant]
         if len(varying) != 1:
             return

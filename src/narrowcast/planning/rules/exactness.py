@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from narrowcast.ir.graph import Node, Role, Use, Value
+from narrowcast.ir.graph import Node, Operation, Role, Use, Value
 from narrowcast.ir.traversal import (
     CARRIERS,
     SCALING,
@@ -95,7 +95,7 @@ def predicted_pitches(analysis: Analysis) -> Iterator[Pin]:
     def is_light(node: Node) -> bool:
         return is_plain(node) or any(v.tensor and v.size <= MIXER_WEIGHTS for v in node.data[1:2])
 
-    for total in (node for node in analysis.graph.nodes if node.op == "CumSum"):
+    for total in (node for node in analysis.graph.nodes if node.operation is Operation.RUNNING_SUM):
         if is_float(total.outputs[0]) and analysis.origin[total.outputs[0]] is Origin.ACTIVATION:
             phases = downstream(total.outputs, lambda node: node.role in PHASE_ARITHMETIC)
             waves = [

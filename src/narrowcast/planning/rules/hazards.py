@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from enum import IntEnum
 
-from narrowcast.devices import DEVICES
-from narrowcast.ir.graph import Node, Role, TypeVariable, Use, Value
+from narrowcast.devices.effects import Effect
+from narrowcast.ir.graph import Node, Operation, Role, TypeVariable, Use, Value
 from narrowcast.ir.traversal import (
     CARRIERS,
     LINEAR,
@@ -28,8 +28,6 @@ GUARDS = frozenset({Role.ADD, Role.MAXIMUM, Role.MINIMUM, Role.CLIP})  # keep a 
 SETTLING = BOUNDING | NORMALIZERS | {Role.LOG, Role.RANK, Role.ROOT, Role.RECIPROCAL}
 # These can overflow inside the node, whatever becomes of their result.
 REDUCING = frozenset({Role.SUM, Role.MEAN, Role.GROWTH, Role.NORMALIZE_IN_PLACE})
-# onnxruntime accumulates these in float32, unless the device lists them as narrow.
-WIDE_SUMS = frozenset({"ReduceSum", "ReduceMean", "GlobalAveragePool"})
 
 
 class Hazard(IntEnum):
@@ -149,6 +147,38 @@ def measured_squares(analysis: Analysis) -> Iterator[Pin]:
                     yield variable, Reason(Why.MEASURED_LARGE, variable.target.name, seen.peak)
 
 
+def variances(analysis: Analysis) -> Iterator[Pin]:
+    """A kernel that rounds the variance needs a run to show that the largest square would fit.
+
+    The largest element lies several deviations out, which leaves a margin for other inputs.
+    """
+    reason = Reason(Why.VARIANCE, analysis.device.name)
+    for node in analysis.graph.nodes:
+        if node.role is Role.NORMALIZE and Effect.VARIANCE in analysis.device.effects(node):
+            seen = analysis.ranges.get(node.data[0])
+            if not seen or seen.peak**2 > FLOAT16.max:
+                yield from ((v, reason) for v in node.variables if Hazard.SHORT_RANGE.affects(v))
+
+
+def long_softmaxes(analysis: Analysis) -> Iterator[Pin]:
+    """Over a dynamic axis, such as a picture's pixels, a float16 sum of weights can overflow.
+
+    Attention is exempt: no context is both so long and so evenly weighted.
+    """
+    for node in analysis.graph.nodes:
+        dynamic = node.role is Role.SOFTMAX and node.terms is None
+        if dynamic and Effect.SUM in analysis.device.effects(node):
+            before = upstream(node.data, lambda node: node.role in LINEAR | {Role.BOUNDED})
+            products = (value.node for value in before if value.node)
+            if not any(_is_attention(analysis, product) for product in products):
+                yield from pin_node(node, Why.LONG_SUM)
+
+
+def _is_attention(analysis: Analysis, node: Node) -> bool:
+    varying = (analysis.origin[value] is not Origin.CONSTANT for value in node.data[:2])
+    return node.operation is Operation.MATMUL and all(varying)
+
+
 def _power(analysis: Analysis, node: Node) -> float:
     if node.role is Role.POWER:
         return analysis.exponent(node)
@@ -158,14 +188,14 @@ def _power(analysis: Analysis, node: Node) -> float:
 def _is_long_sum(analysis: Analysis, node: Node) -> bool:
     """A device that sums in float32 needs only the result to fit, which a run can show.
 
-    The whole sum must fit, for a mean too, as the model may also run where sums are 16-bit.
+    For a mean the whole sum and the count must fit too, as kernels round both before they divide.
     """
     if node.terms is None or node.terms <= LONG_SUM:
         return node.terms is None
     seen = analysis.ranges.get(node.outputs[0])
     count = node.terms if node.role is Role.MEAN else 1
-    fits = seen and seen.peak * seen.headroom * count <= FLOAT16.max
-    sums_wide = node.op in WIDE_SUMS - DEVICES[analysis.policy.device].narrow_sums
+    fits = seen and max(seen.peak * seen.headroom, 1) * count <= FLOAT16.max
+    sums_wide = node.schema and Effect.SUM not in analysis.device.effects(node)
     return not (fits and sums_wide and analysis.origin[node.data[0]] is Origin.ACTIVATION)
 
 
@@ -182,10 +212,9 @@ def _hazard(analysis: Analysis, node: Node) -> Hazard:
             return Hazard.VANISHING
         gaps = (gap for peak in numbers.values() for gap in (peak, 1 - peak))
         grows = any(0 < gap <= LARGEST_EPSILON for gap in gaps)
-    elif node.role is Role.NORMALIZE_IN_PLACE:
-        grows = node.op not in DEVICES[analysis.policy.device].wide_statistics
     else:
-        grows = node.role in (Role.EXP, Role.GROWTH) or _power(analysis, node) > 1
+        inside = node.role in (Role.EXP, Role.GROWTH, Role.NORMALIZE_IN_PLACE)
+        grows = inside or _power(analysis, node) > 1
     return Hazard.SHORT_RANGE if grows else Hazard.NONE
 
 

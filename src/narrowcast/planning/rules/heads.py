@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from narrowcast.ir.graph import Role
+from narrowcast.ir.graph import Operation, Role
+from narrowcast.ir.traversal import VIEWS
 from narrowcast.planning.analysis import Analysis, Pin, pin_node
 from narrowcast.planning.patterns import is_idle_cast
-from narrowcast.planning.traffic import VIEWS, constants
+from narrowcast.planning.traffic import constants
 from narrowcast.reasons import Why
 
 FEWEST_PRODUCTS = 20  # in a smaller model, one product is much of the work
@@ -26,11 +27,11 @@ def large_outputs(analysis: Analysis) -> Iterator[Pin]:
     constant = constants(graph)
     for port in graph.outputs:
         value = port.value
-        while (node := value.node) and (node.op.lower() in VIEWS or is_idle_cast(node)):
+        while (node := value.node) and (node.operation in VIEWS or is_idle_cast(node)):
             if len(node.data) != 1:
                 break
             value = node.data[0]
-        if node and node.op in ("MatMul", "Gemm") and node.data[1] in constant:
+        if node and node.operation is Operation.MATMUL and constant.intersection(node.data[1:2]):
             logits, states = (analysis.sizes.get(v, 0) for v in (value, node.data[0]))
             pays = logits > WIDENING * states and logits >= OF_THE_WEIGHTS * node.data[1].size
             if pays and len(value.uses) == 1:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from narrowcast.ir.graph import Node, Role, Value
+from narrowcast.ir.graph import Node, Operation, Role, Value
 from narrowcast.ir.traversal import (
     CARRIERS,
     LINEAR,
@@ -26,8 +26,6 @@ from narrowcast.planning.analysis import (
 )
 from narrowcast.planning.rules.magnitudes import ACTIVATION_SPREAD
 from narrowcast.reasons import Reason, Why
-
-MATRIX_PRODUCTS = frozenset({"MatMul", "Gemm", "Einsum", "MATMUL"})
 
 
 def raw_inputs(analysis: Analysis) -> Iterator[Pin]:
@@ -106,7 +104,7 @@ def distances(analysis: Analysis) -> Iterator[Pin]:
         if not (square.role in (Role.GROWTH, Role.POWER) or _is_square(square)) or not square.data:
             continue
         x = square.data[0]
-        for product in (p.node for p in x.uses if p.node and p.node.op in MATRIX_PRODUCTS):
+        for product in (p.node for p in x.uses if p.node and p.node.operation is Operation.MATMUL):
             first, second = (downstream(node.outputs, sums_up) for node in (square, product))
             sums = [v for v in first if v in second and v.node and v.node.role in SHIFTING]
             guarded = downstream(sums, lambda n: n.role in (Role.MAXIMUM, Role.CLIP, Role.ROOT))
@@ -122,7 +120,7 @@ def recurrences(analysis: Analysis) -> Iterator[Pin]:
     """
 
     def is_linear(node: Node) -> bool:
-        return node.role in LINEAR or node.op in MATRIX_PRODUCTS
+        return node.role in LINEAR or node.operation is Operation.MATMUL
 
     outputs = {port.value: port.variable for port in analysis.graph.outputs}
     for state, update in analysis.feedback.items():

@@ -9,7 +9,7 @@ from narrowcast.formats.onnx.importer.inference import ValueType
 from narrowcast.formats.onnx.importer.nodes import UNKNOWN_OPERATOR
 from narrowcast.formats.onnx.importer.schemas import Formal
 from narrowcast.formats.onnx.importer.scopes import BOUNDARY, Scope
-from narrowcast.ir.graph import Node, Role, TypeVariable, Use, Value
+from narrowcast.ir.graph import Node, Operation, Role, TypeVariable, Use, Value
 from narrowcast.reasons import Reason, Why
 
 
@@ -39,7 +39,7 @@ class Crossing:
     def _passing_node(
         self, role: Role, name: str, value: Value
     ) -> tuple[Node, TypeVariable | None]:
-        node = self.scope.graph.add_node(self.label, self.op, role)
+        node = self.scope.graph.add_node(self.label, self.op, role, Operation.IDENTITY)
         variable = self.scope.graph.add_variable(node, name, value.format)
         container = self.scope.kind(value).container
         if variable and self.formal and not self.formal.allows(variable.target, container):
@@ -48,7 +48,8 @@ class Crossing:
 
     def fixed_inputs(self, count: int, body: Scope | None = None) -> None:
         """The first inputs are a condition or a trip count, whose types cannot change."""
-        scope, node = self.scope, self.scope.graph.add_node(self.label, self.op, Role.SHAPE)
+        scope = self.scope
+        node = scope.graph.add_node(self.label, self.op, Role.SHAPE, Operation.VIEW)
         reason = Reason(Why.ONE_TYPE, "int64")
         for slot, name in enumerate(self.proto.input[:count]):
             if value := scope.lookup(name):

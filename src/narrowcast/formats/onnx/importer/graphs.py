@@ -27,10 +27,10 @@ from narrowcast.formats.onnx.importer.nodes import (
     describe_constant,
     describe_opaque,
 )
-from narrowcast.formats.onnx.importer.operators import ROLES
+from narrowcast.formats.onnx.importer.operators import OPERATIONS, ROLES
 from narrowcast.formats.onnx.importer.schemas import Signature, signature
 from narrowcast.formats.onnx.importer.scopes import BOUNDARY, Description, Scope
-from narrowcast.ir.graph import Graph, Role, TypeVariable, Value
+from narrowcast.ir.graph import Graph, Operation, Role, TypeVariable, Value
 from narrowcast.options import Targets
 from narrowcast.reasons import Reason, Why
 
@@ -148,7 +148,7 @@ class _Describer:
         # A malformed node may have inputs where its schema has none, or no result.
         fits = known and (known.inputs or not proto.input) and known.outputs and any(proto.output)
         if known and fits and known.uniform and not inner and domain != "ai.onnx.ml":
-            node = self.graph.add_node(label, op, _role(proto))
+            node = self.graph.add_node(label, op, _role(proto), OPERATIONS.get(op, Operation.OTHER))
             NodeDescriber(scope, proto, node, known).describe()
         else:
             reason = Reason(Why.TYPED_OPERATOR) if known else UNKNOWN_OPERATOR

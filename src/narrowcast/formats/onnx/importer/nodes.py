@@ -11,6 +11,7 @@ from narrowcast.formats.onnx.importer import operators
 from narrowcast.formats.onnx.importer.inference import UNKNOWN, ValueType, kind_of
 from narrowcast.formats.onnx.importer.schemas import Formal, Signature
 from narrowcast.formats.onnx.importer.scopes import Place, Scope
+from narrowcast.formats.onnx.importer.terms import terms
 from narrowcast.ir.graph import Node, Role, TypeVariable, Use, Value
 from narrowcast.numeric.formats import FLOAT32, INT64, Format
 from narrowcast.reasons import Reason, Why
@@ -83,7 +84,7 @@ class NodeDescriber:
         for slot, name in enumerate(self.proto.output):
             if name:
                 self._output(slot, name)
-        self.node.terms = self._terms()
+        self.node.terms = terms(self.node, self.attributes, self.signature.schema.version)
         self.node.opaque = self.node.op in operators.BIT_EXACT or bool(self.untied & HALF_CODES)
         self.node.schema = self.signature.schema
         if self.attributes:
@@ -201,29 +202,6 @@ class NodeDescriber:
             scope.graph.tie(output.variable, scope.graph.add_stored(value).variable)
             self.node.read(value, output.variable)
         scope.description.typed[value] = Place(scope.index, scope.position, 0), attribute
-
-    def _terms(self) -> int | None:
-        """See `Node.terms`. Where the axes are not known, it counts all."""
-        node = self.node
-        if node.role not in (Role.SUM, Role.MEAN, Role.LOOKUP) or not (node.data and node.outputs):
-            return None
-        before, after = node.data[0].shape, node.outputs[0].shape
-        if before is None:
-            return None
-        if node.op == "GlobalAveragePool":
-            axes = list(range(2, len(before)))
-        elif node.role is Role.LOOKUP:
-            axes = [self.attributes["axis"].i if "axis" in self.attributes else 0]
-        elif "axes" in self.attributes:
-            axes = list(self.attributes["axes"].ints)
-        elif len(node.inputs) > 1 and after is not None:
-            tensor = node.inputs[1].value.tensor
-            axes = tensor.read().ravel().tolist() if tensor and tensor.format else []
-        else:
-            axes = []
-        valid = axes and all(isinstance(a, int) and -len(before) <= a < len(before) for a in axes)
-        sizes = [before[axis] for axis in axes] if valid else list(before)
-        return None if None in sizes else math.prod(size or 0 for size in sizes)
 
     def _constrain(self) -> None:
         """Pin the variables that the schema does not let change, and tie those of the data."""

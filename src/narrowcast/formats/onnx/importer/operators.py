@@ -4,7 +4,7 @@ import re
 
 from onnx import TensorProto
 
-from narrowcast.ir.graph import Role, Use
+from narrowcast.ir.graph import Operation, Role, Use
 
 _OPERATORS = {
     Role.PRODUCT: """MatMul Gemm Conv ConvTranspose Einsum LSTM GRU RNN Attention DeformConv
@@ -49,14 +49,35 @@ _OPERATORS = {
     Role.SOFTMAX: "Softmax LogSoftmax BiasSoftmax",
     Role.NORMALIZE: """LayerNormalization RMSNormalization SimplifiedLayerNormalization GroupNorm
         SkipLayerNormalization SkipSimplifiedLayerNormalization EmbedLayerNormalization
-        SkipGroupNorm""",
-    Role.NORMALIZE_IN_PLACE: """InstanceNormalization GroupNormalization LpNormalization LRN
-        MeanVarianceNormalization""",
+        SkipGroupNorm InstanceNormalization""",
+    Role.NORMALIZE_IN_PLACE: "GroupNormalization LpNormalization LRN MeanVarianceNormalization",
     Role.INTEGER_PRODUCT: "MatMulInteger ConvInteger MatMulInteger16",
     Role.QUANTIZE: "QuantizeLinear DynamicQuantizeLinear",
     Role.DEQUANTIZE: "DequantizeLinear",
 }
 ROLES = {op: role for role, ops in _OPERATORS.items() for op in ops.split()}
+_OPERATIONS = {
+    Operation.MATMUL: "MatMul Gemm Einsum FusedMatMul TransposeMatMul FusedGemm",
+    Operation.CONVOLUTION: "Conv FusedConv",
+    Operation.TRANSPOSED_CONVOLUTION: "ConvTranspose",
+    Operation.DFT: "DFT",
+    Operation.STFT: "STFT",
+    Operation.IDENTITY: "Identity Dropout",
+    Operation.VIEW: "Reshape Flatten Squeeze Unsqueeze ExpandDims Shape Size",
+    Operation.TRANSPOSE: "Transpose",
+    Operation.SELECT: "Where",
+    Operation.FILL: "Pad Trilu CenterCropPad",
+    Operation.FILTER: "NonZero Compress",
+    Operation.NEGATE: "Neg",
+    Operation.RUNNING_SUM: "CumSum",
+    Operation.AXIS_MEAN: "ReduceMean",
+    Operation.MAX_POOL: "MaxPool GlobalMaxPool",
+    Operation.TIE_TEST: "Equal GreaterOrEqual LessOrEqual",
+    Operation.TANH: "Tanh",
+    Operation.SIGMOID: "Sigmoid",
+    Operation.ERF: "Erf",
+}
+OPERATIONS = {op: operation for operation, ops in _OPERATIONS.items() for op in ops.split()}
 
 # For each use, the schemas' names for the inputs, and the operators in which they have that use.
 # An input that is not listed is data.

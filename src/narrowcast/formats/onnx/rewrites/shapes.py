@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from narrowcast.devices import WEBGPU
 from narrowcast.formats.onnx.rewrites.draft import Draft
 from narrowcast.ir.graph import Node, Value
 
@@ -23,7 +22,7 @@ class Size(NamedTuple):
 
 
 def simplify(draft: Draft) -> None:
-    for node in draft.graph.nodes if draft.device is WEBGPU or draft.replays else ():
+    for node in draft.graph.nodes if draft.device.shapes_on_cpu or draft.replays else ():
         if node.op == "Reshape":
             _fix_shape(draft, node)
         elif node.op == "Gather":
