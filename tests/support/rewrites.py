@@ -71,9 +71,9 @@ def pins(proto, feeds=None, rewrites=False, **settings):
     seen = {value: ranges[value.key] for value in graph.values() if value.key in ranges}
     plan = Planner(Analysis(graph, policy, seen)).plan()
     return {
-        value.name: plan.pins[value.variable.root].kind
+        value.name: plan.reason(value.variable).kind
         for value in graph.values()
-        if value.variable and not value.tensor and value.variable.root in plan.pins
+        if value.variable and not value.tensor and not plan.converts(value.variable)
     }
 
 

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from narrowcast.numeric.encodings import Encoding
 from narrowcast.numeric.formats import Format
 from narrowcast.reasons import Reason
 from narrowcast.storage.tensor import Tensor
@@ -114,6 +115,10 @@ class TypeVariable(_Linked):
     value: Value | None = None  # of a tensor, an input or an output
     only_type: bool = False  # the specification allows nothing but the source format here
     leader: TypeVariable | None = None
+    encodings: tuple[Encoding, ...] = ()  # to choose from: the narrowest first, the source's last
+
+    def __post_init__(self) -> None:
+        self.encodings = self.encodings or (Encoding(self.target), Encoding(self.source))
 
     @property
     def tensor(self) -> Tensor | None:

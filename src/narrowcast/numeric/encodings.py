@@ -1,10 +1,11 @@
 """How values are stored: a number format, and perhaps a scale for each block of them."""
 
+import math
 from typing import Literal
 
 from msgspec import Struct
 
-from narrowcast.numeric.formats import BY_NAME, E2M1, E8M0, Format
+from narrowcast.numeric.formats import BY_NAME, E2M1, E8M0, FLOAT32, Format
 
 E4M3 = BY_NAME["float8_e4m3fn"]
 
@@ -30,6 +31,12 @@ class Encoding(Struct, frozen=True):
             if (known.format, known.block) == (self.format, self.block):
                 return name
         return f"scaled {self.format.short_name}" if self.block else self.format.name
+
+    @property
+    def bits(self) -> float:
+        """For each value, with its share of a block's scale. A whole row's scale is not counted."""
+        values = math.prod(self.block or (0,))
+        return self.format.bits + ((self.scale or FLOAT32).bits / values if values else 0)
 
     @property
     def tolerance(self) -> float:

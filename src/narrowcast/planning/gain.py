@@ -60,5 +60,5 @@ def _why_wide(plan: Plan, value: Value) -> Reason | None:
     variable: TypeVariable | None = value.variable
     if not (variable and variable.source.is_float and variable.target.bits < variable.source.bits):
         return None
-    reason = plan.pins.get(variable.root)
+    reason = None if plan.converts(variable) else plan.reason(variable)
     return reason if reason and reason.kind not in ASKED_FOR else None

@@ -15,6 +15,7 @@ from narrowcast.ir.graph import Graph, TypeVariable, Value
 from narrowcast.ir.traversal import touching, with_weights
 from narrowcast.numeric.formats import BY_NAME
 from narrowcast.options import Overrides, matching
+from narrowcast.planning.plan import Choice, Choices
 from narrowcast.reasons import Reason, Why
 from narrowcast.results import Decision
 
@@ -68,10 +69,10 @@ def _around(values: Iterable[Value]) -> Iterator[TypeVariable]:
 
 def replayed(
     graph: Graph, decisions: Iterable[Decision], limits: Mapping[TypeVariable, Reason]
-) -> tuple[Pins, set[TypeVariable]]:
-    """What a plan pins, and what it had forced. It must decide exactly this graph's variables."""
+) -> tuple[Choices, set[TypeVariable]]:
+    """What a plan chose, and what it had forced. It must decide exactly this graph's variables."""
     planned = {(d.kind, d.name, d.variable): d for d in decisions}
-    pins: Pins = {}
+    choices: dict[TypeVariable, Choice] = {}
     forced = set()
     advice = "a plan fits only the graph that it was made for"
     for variable in graph.variables:
@@ -79,19 +80,23 @@ def replayed(
         decision = planned.pop((variable.kind, name, variable.parameter), None)
         if decision is None or decision.before != source.name:
             raise InputError(f"--plan has no {source} {variable.kind} {name!r}; {advice}")
-        after = BY_NAME.get(decision.after.lower())
-        if after is source:
-            pins.setdefault(root, decision.cause or Reason(Why.PLAN, "--plan"))
-        elif after is not variable.target:
-            choices = f"{source} or {variable.target}"
-            raise InputError(f"--plan makes {name!r} {decision.after}; choose {choices}")
-        elif root in limits:
+        spelled = decision.after.lower()
+        allowed = {encoding.name: encoding for encoding in variable.encodings}
+        after = allowed.get(BY_NAME[spelled].name if spelled in BY_NAME else spelled)
+        if after is None:
+            names = " or ".join(reversed(allowed))
+            raise InputError(f"--plan makes {name!r} {decision.after}; choose {names}")
+        if after != variable.encodings[0]:
+            choices.setdefault(root, Choice(after, decision.cause or Reason(Why.PLAN, "--plan")))
+        if after == variable.encodings[-1]:
+            continue
+        if root in limits:
             raise InputError(
                 f"--plan converts {name!r}, which cannot be: {limits[root]}; "
                 "edit the plan, or leave it out"
             )
-        elif decision.cause == Reason(Why.FORCE):
+        if decision.cause == Reason(Why.FORCE):
             forced.add(root)
     for kind, name, _ in planned:
         raise InputError(f"--plan names the {kind} {name!r}, which the model lacks; {advice}")
-    return pins, forced
+    return choices, forced

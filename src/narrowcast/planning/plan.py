@@ -1,7 +1,8 @@
-"""A decision for every type variable of a graph."""
+"""An encoding for every type variable of a graph."""
 
 from collections.abc import Mapping
 from functools import cached_property
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -15,10 +16,20 @@ from narrowcast.reasons import Reason, Why
 from narrowcast.results import Decision, Rewrite
 
 
+class Choice(NamedTuple):
+    """One of a type variable's encodings, and why it is not the narrowest."""
+
+    encoding: Encoding
+    reason: Reason
+
+
+type Choices = Mapping[TypeVariable, Choice]  # by root
+
+
 class Plan(Struct, frozen=True, dict=True):
     graph: Graph  # with the rewrites made
     policy: Policy
-    pins: Mapping[TypeVariable, Reason]  # the roots that keep their format; all others convert
+    choices: Choices  # a root that is not among them takes its narrowest encoding
     saturated: frozenset[Value] = frozenset()  # stored tensors whose extremes mean "the end"
     forced: frozenset[TypeVariable] = frozenset()
     rewrites: tuple[Rewrite, ...] = ()
@@ -26,12 +37,15 @@ class Plan(Struct, frozen=True, dict=True):
     @cached_property
     def encodings(self) -> Mapping[TypeVariable, Encoding]:
         """What emitters read."""
-        formats = {v: v.source if v.root in self.pins else v.target for v in self.graph.variables}
-        plain = {format: Encoding(format) for format in set(formats.values())}
-        return {variable: plain[format] for variable, format in formats.items()}
+        chosen = ((v, self.choices.get(v.root)) for v in self.graph.variables)
+        return {v: choice.encoding if choice else v.encodings[0] for v, choice in chosen}
+
+    def reason(self, variable: TypeVariable) -> Reason | None:
+        """Why the variable does not take its narrowest encoding."""
+        return choice.reason if (choice := self.choices.get(variable.root)) else None
 
     def converts(self, variable: TypeVariable | None) -> bool:
-        return variable is not None and variable.root not in self.pins
+        return variable is not None and self.encodings[variable] != variable.encodings[-1]
 
     def produced(self, value: Value) -> Format | None:
         """The format that a value is computed or stored in."""
@@ -51,12 +65,12 @@ class Plan(Struct, frozen=True, dict=True):
     @cached_property
     def size(self) -> float:
         """Of the stored tensors, as a share of the original's."""
-        before = after = 0
+        before = after = 0.0
         for value in self.graph.stored:
             if tensor := value.tensor:
-                made = self.produced(value)
+                encoding = value.variable and self.encodings[value.variable]
                 before += tensor.nbytes
-                after += tensor.count * made.itemsize if made else tensor.nbytes
+                after += tensor.count * encoding.bits / 8 if encoding else tensor.nbytes
         return after / (before or 1)
 
     def decisions(self, traffic: Mapping[TypeVariable, int]) -> list[Decision]:
@@ -68,8 +82,8 @@ class Plan(Struct, frozen=True, dict=True):
             variable.kind,
             variable.name,
             variable.source.name,
-            self.encodings[variable].format.name,
-            self.pins.get(variable.root, forced),
+            self.encodings[variable].name,
+            self.reason(variable) or forced,
             op=variable.node.op if variable.node else "",
             variable=variable.parameter,
             elements=variable.elements,
@@ -78,9 +92,14 @@ class Plan(Struct, frozen=True, dict=True):
         )
 
 
+def pinned(pins: Mapping[TypeVariable, Reason]) -> dict[TypeVariable, Choice]:
+    """To pin a variable is to choose its source's encoding."""
+    return {root: Choice(root.encodings[-1], reason) for root, reason in pins.items()}
+
+
 def as_it_is(graph: Graph) -> Plan:
     """The plan that changes nothing."""
-    return Plan(graph, Policy(), dict.fromkeys((v.root for v in graph.variables), Reason(Why.KEEP)))
+    return Plan(graph, Policy(), pinned({v.root: Reason(Why.KEEP) for v in graph.variables}))
 
 
 def is_heavy(variable: TypeVariable) -> bool:

@@ -8,7 +8,7 @@ from narrowcast.planning import rules
 from narrowcast.planning.analysis import Analysis, Pin, is_half
 from narrowcast.planning.fusions import Fusions
 from narrowcast.planning.overrides import Pins, replayed, resolve
-from narrowcast.planning.plan import Plan, is_heavy
+from narrowcast.planning.plan import Choices, Plan, is_heavy, pinned
 from narrowcast.planning.representability import overflows
 from narrowcast.planning.rules import devices
 from narrowcast.planning.rules.integers import Integers
@@ -20,7 +20,7 @@ SMALL_INLINE = 16  # elements; a Cast node takes more room than halving these sa
 
 
 class Planner:
-    """Holds what is known about a graph, and makes a plan for any further set of pins."""
+    """Holds what is known about a graph, and completes any further choices to a plan."""
 
     def __init__(self, analysis: Analysis, rewrites: tuple[Rewrite, ...] = ()) -> None:
         self.rewrites = rewrites
@@ -38,15 +38,17 @@ class Planner:
         if replay is None:
             pins = _by_root(pin for rule in rules.RULES for pin in rule(analysis))
             self.pins, self._converted = self._resolved.over(pins), set(self.forced)
+            self._replayed: Choices = {}
         else:
-            pins, was_forced = replayed(self.graph, replay, limits)
-            self.pins = self._resolved.over(pins)
+            self._replayed, was_forced = replayed(self.graph, replay, limits)
+            self.pins = self._resolved.over(_pins_among(self._replayed))
             self._converted = {v.root for v in self.graph.variables} - self.pins.keys()
             self._refuse_stale_plan(was_forced)
         self._refuse_overflow()
 
-    def plan(self, extra: Mapping[TypeVariable, Reason] | None = None) -> Plan:
-        pins = self._resolved.over(extra or {}) | self.pins
+    def plan(self, chosen: Choices | None = None) -> Plan:
+        chosen = {v: c for v, c in (chosen or self._replayed).items() if v not in self.forced}
+        pins = _pins_among(chosen) | self.pins
         if self.policy.overrides.plan is None:
             pins = self._resolved.over(self._fusions.followers(pins, self.hard_pins)) | pins
         sides = {v.root: True for v in self.graph.variables if self._prefers_target(v)}
@@ -60,7 +62,7 @@ class Planner:
             if reasons and value.variable and (value.tensor or len(reasons) == len(value.uses)):
                 pins.setdefault(value.variable.root, reasons[0])
         saturated, forced = frozenset(self.integers.ends), frozenset(self.forced)
-        return Plan(self.graph, self.policy, pins, saturated, forced, self.rewrites)
+        return Plan(self.graph, self.policy, chosen | pinned(pins), saturated, forced, self.rewrites)
 
     def damaged(self, plan: Plan) -> list[Value]:
         """The tensors whose values change beyond rounding, because the user asked."""
@@ -129,6 +131,10 @@ def _by_root(pins: Iterable[Pin]) -> Pins:
         if variable:
             reasons.setdefault(variable.root, reason)
     return reasons
+
+
+def _pins_among(choices: Choices) -> Pins:
+    return {v: choice.reason for v, choice in choices.items() if choice.encoding == v.encodings[-1]}
 
 
 def _is_replacement(variable: TypeVariable) -> bool:

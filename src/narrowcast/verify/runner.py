@@ -25,7 +25,7 @@ class RunMode(Enum):
     PROVIDER = auto()  # on the real device that the user named
 
 
-class Choice(NamedTuple):
+class Selection(NamedTuple):
     """A ranking, selection or random draw, whose result can differ however small the error is.
 
     A converted model goes on with the original's result, so that what follows stays comparable.
@@ -63,7 +63,7 @@ class Runner(Original, Protocol):
     method: str  # how `RunMode.EMULATED` runs a model, for reports
 
     @property
-    def choices(self) -> Sequence[Choice]: ...
+    def choices(self) -> Sequence[Selection]: ...
 
     def ways(self, plan: Plan) -> Sequence[RunMode]:
         """Those that can run the plan here, `EMULATED` first."""

@@ -19,7 +19,7 @@ from narrowcast.ir.traversal import is_float
 from narrowcast.numeric.threads import core_count
 from narrowcast.planning.plan import Plan
 from narrowcast.storage.tensor import Array
-from narrowcast.verify.runner import Call, Choice, Program, RunMode, finite_peak, work_of
+from narrowcast.verify.runner import Call, Selection, Program, RunMode, finite_peak, work_of
 from narrowcast.verify.workloads.episodes import CannotRun, Feeds, Input, Result
 from narrowcast.verify.workloads.samples import as_type
 
@@ -35,7 +35,7 @@ class TosaRunner:
     """Its files go in `folder`. Unless `patient`, it refuses a graph that would take minutes."""
 
     method = "in the TOSA reference model"
-    choices: Sequence[Choice] = ()
+    choices: Sequence[Selection] = ()
 
     def __init__(self, description: Description, program: str, folder: Path, patient: bool) -> None:
         self._description, self._executable, self._folder = description, program, folder

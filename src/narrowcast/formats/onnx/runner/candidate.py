@@ -23,7 +23,7 @@ from narrowcast.formats.onnx.runner.weights import Payloads
 from narrowcast.ir.graph import Node, Role, Value
 from narrowcast.numeric.formats import FLOAT16, FLOAT32, HALVES, Format
 from narrowcast.planning.plan import Plan
-from narrowcast.verify.runner import Choice, result_key, score_key
+from narrowcast.verify.runner import Selection, result_key, score_key
 
 EXACT_ROLES = (Role.MOVE, Role.LOOKUP, Role.CARRY)
 
@@ -45,7 +45,7 @@ class Candidate(Emitter):
         plan: Plan,
         payloads: Payloads,
         emulation: Emulation | None,
-        choices: Sequence[Choice],
+        choices: Sequence[Selection],
         followed: Collection[Value],
     ) -> None:
         self.emulation, self.choices, self.followed = emulation, choices, followed

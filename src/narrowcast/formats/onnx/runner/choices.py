@@ -6,13 +6,13 @@ from narrowcast.formats.onnx.importer.operators import RANDOM
 from narrowcast.formats.onnx.importer.scopes import Description
 from narrowcast.ir.graph import Node, Role, Use, Value
 from narrowcast.ir.traversal import is_float, is_plain, upstream
-from narrowcast.verify.runner import Choice
+from narrowcast.verify.runner import Selection
 
 DRAWS_BY_SCORE = ("Bernoulli", "Multinomial")
 DEFAULT_AXES = {"ArgMax": 0, "ArgMin": 0, "TopK": -1}
 
 
-def choices(description: Description) -> list[Choice]:
+def choices(description: Description) -> list[Selection]:
     graph = description.graph
     filters = [
         port.value
@@ -39,7 +39,7 @@ def choices(description: Description) -> list[Choice]:
         if chooses and results:
             axis = _axis(description, first) if len(nodes) == 1 else None
             peaks, random = peaks and len(scores) == 2, first.op in RANDOM
-            found.append(Choice(first.name, scores, results, axis, peaks, random))
+            found.append(Selection(first.name, scores, results, axis, peaks, random))
     return found
 
 

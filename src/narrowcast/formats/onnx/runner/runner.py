@@ -35,7 +35,7 @@ from narrowcast.planning.plan import Plan, as_it_is
 from narrowcast.results import ProviderRun
 from narrowcast.storage.pieces import size_of
 from narrowcast.storage.tensor import Array
-from narrowcast.verify.runner import Call, Choice, Program, RunMode, finite_peak, work_of
+from narrowcast.verify.runner import Call, Selection, Program, RunMode, finite_peak, work_of
 from narrowcast.verify.workloads.episodes import CannotRun, Endless, Feeds, Input, Result
 from narrowcast.verify.workloads.samples import as_type
 
@@ -98,7 +98,7 @@ class OnnxRunner:
         return model_inputs(self.description)
 
     @property
-    def choices(self) -> Sequence[Choice]:
+    def choices(self) -> Sequence[Selection]:
         return self._source(self.graph).choices
 
     def sibling(self, path: Path) -> OnnxRunner:
