@@ -32,6 +32,18 @@ type Measure = Callable[
     [Mapping[str, Any], Mapping[str, Any]], float
 ]  # original, converted outputs
 Io = Literal["keep", "state", "convert"]
+OutputKind = Literal[
+    "features",
+    "classes",
+    "tokens",
+    "scores",
+    "labels",
+    "boxes",
+    "columns",
+    "level",
+    "sound",
+    "state",
+]
 
 DEFAULT_TOLERANCE, BFLOAT16_TOLERANCE = 1e-2, 5e-2
 
@@ -108,6 +120,7 @@ class Checks(Struct, frozen=True, kw_only=True):
     tolerance: float | None = None
     tolerances: Mapping[str, float] = {}  # for single outputs
     measure: Measure | None = None
+    output_kinds: Mapping[str, OutputKind] = {}  # by glob
     provider: str | None = None
     libraries: tuple[Path, ...] = ()  # of custom operators
     trace: bool = False  # also record each node's range and error, for a page
@@ -119,11 +132,15 @@ class Checks(Struct, frozen=True, kw_only=True):
         for tolerance in (self.tolerance or 0, *self.tolerances.values()):
             if not 0 <= tolerance < math.inf:
                 raise UsageError(f"the tolerance must be finite and not negative, not {tolerance}")
+        for kind in self.output_kinds.values():
+            if kind not in (kinds := get_args(OutputKind)):
+                raise UsageError(f"unknown kind of output {kind!r}; choose from {', '.join(kinds)}")
 
     @property
     def is_specific(self) -> bool:
         """Whether the user said how to verify, so that not verifying would ignore them."""
-        return bool(self.inputs or self.measure or self.tolerances) or self.tolerance is not None
+        said = self.inputs or self.measure or self.output_kinds or self.tolerances
+        return bool(said) or self.tolerance is not None
 
     def tolerances_of(self, names: Iterable[str]) -> dict[str, float]:
         """The tolerances that the user gave some of these outputs."""

@@ -91,7 +91,7 @@ class ProviderRun(Struct, frozen=True):
     seconds_after: float | None = None
 
 
-class Verification(Struct, frozen=True):
+class Verification(Struct):
     status: Literal["passed", "failed", "skipped"]
     reason: str = ""  # why it was skipped or failed
     inputs: Literal["given", "made-up"] | None = None

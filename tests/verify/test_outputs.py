@@ -14,8 +14,8 @@ KINDS = {
     "relative L2": ("h = MatMul(x, W) y = Relu(h)", {}),
     "scores": ("h = MatMul(x, W) y = Softmax(h)", {}),
     "spectrum": (
-        "y = MatMul(x, W)",
-        {"W": TONES, "inputs": "float[1,32] x", "outputs": "float[1,8192] y"},
+        "y = ConvTranspose(x, W)",
+        {"W": TONES[:, None], "inputs": "float[1,32,1] x", "outputs": "float[1,1,8192] y"},
     ),
     "labels": (
         "h = MatMul(x, W) i = ArgMax <axis = 1> (h) y = Cast <to = 1> (i)",
@@ -88,8 +88,47 @@ def detector(noise):
 
 def test_detections_are_judged_and_discarded_candidates_are_not():
     first = np.eye(32)[0]
-    assert narrowcast.compare(detector(0 * first), detector(0.04 * (1 - first))).passed
+    assert narrowcast.compare(detector(0 * first), detector(0.03 * (1 - first))).passed
     assert not narrowcast.compare(detector(0 * first), detector(0.02 * first)).passed
+
+
+def test_a_guess_at_boxes_keeps_a_cap_that_the_users_word_lifts():
+    models = detector(np.zeros(32)), detector(0.125 * (1 - np.eye(32)[0]))
+    assert not narrowcast.compare(*models).passed
+    assert narrowcast.compare(*models, measure={"boxes": "boxes"}).passed
+
+
+def test_a_guess_at_sound_keeps_a_cap_that_the_users_word_lifts():
+    body, settings = KINDS["spectrum"]
+    models = [dense(body, **settings | {"W": sign * settings["W"]}) for sign in (1, -1)]
+    assert not narrowcast.compare(*models).passed
+    assert narrowcast.compare(*models, measure={"y": "Sound"}).passed
+
+
+def test_a_long_smooth_curve_is_no_sound():
+    model = dense("y = MatMul(x, W)", "float[1,8192] y", "float[1,32] x", W=TONES)
+    assert narrowcast.convert(model).verification.outputs[0].measure == "relative L2 error"
+
+
+def test_sound_in_16_bit_integers_is_a_quantity():
+    body = "h = MatMul(x, W) loud = Mul(h, k) y = Cast <to = 5> (loud)"
+    report = narrowcast.convert(dense(body, "int16[N,32] y", k=500.0))
+    assert report.verified and all(d.converted for d in report.decisions if d.heavy)
+
+
+@pytest.mark.parametrize(
+    ("measure", "message"),
+    [
+        ({"y": "smell"}, "unknown kind of output 'smell'; choose from features"),
+        ({"z": "sound"}, "--measure 'z' matches nothing"),
+        ({"y": "scores"}, "values between 0 and 1"),
+        ({"y": "boxes"}, "four columns"),
+        ("sound", "takes a function, or kinds"),
+    ],
+)
+def test_a_wrong_word_on_an_output_is_named(measure, message):
+    with pytest.raises(narrowcast.NarrowcastError, match=message):
+        narrowcast.convert(dense("y = MatMul(x, W)"), measure=measure)
 
 
 def test_an_empty_answer_is_not_chased():

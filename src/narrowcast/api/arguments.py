@@ -11,12 +11,13 @@ from narrowcast.api.formats import HANDLERS, Handler
 from narrowcast.devices import DEVICES
 from narrowcast.errors import UsageError
 from narrowcast.numeric.formats import format_of
-from narrowcast.options import Checks, Options, Sample, TensorOptions
+from narrowcast.options import Checks, Measure, Options, Sample, TensorOptions
 
 type PathLike = str | os.PathLike[str]
 type Names = str | Iterable[str] | None
 type Inputs = PathLike | Sample | Iterable[PathLike | Sample] | None
 type Tolerance = float | Mapping[str, float] | None  # by output; the key "*" stands for all others
+type Measures = Measure | Mapping[str, str] | None  # the user's own, or kinds by output
 type Libraries = PathLike | Iterable[PathLike] | None
 
 # How the command spells the options whose fields have other names.
@@ -24,6 +25,7 @@ FLAGS = {
     "executor": "--scheduler",
     "libraries": "--custom-ops",
     "measure": "measure=",
+    "output_kinds": "--measure",
     "scaled": "--to with a scaled format",
     "tolerances": "--tolerance",
 }
@@ -37,7 +39,14 @@ def several(given: Any) -> tuple[Any, ...]:
     return (given,) if single else tuple(given)
 
 
-def checks(inputs: Inputs, tolerance: Tolerance, libraries: Libraries, **more: Any) -> Checks:
+def checks(
+    inputs: Inputs, tolerance: Tolerance, measure: Measures, libraries: Libraries, **more: Any
+) -> Checks:
+    kinds: dict[str, Any] = {}
+    if isinstance(measure, Mapping):
+        kinds, measure = {name: str(kind).lower() for name, kind in measure.items()}, None
+    elif not (measure is None or callable(measure)):
+        raise UsageError('measure= takes a function, or kinds by output, as in {"audio": "sound"}')
     tolerances: dict[str, Any] = (
         dict(tolerance) if isinstance(tolerance, Mapping) else {"*": tolerance}
     )
@@ -48,6 +57,8 @@ def checks(inputs: Inputs, tolerance: Tolerance, libraries: Libraries, **more: A
         inputs=tuple(samples),
         tolerance=tolerances.pop("*", None),
         tolerances=tolerances,
+        measure=measure,
+        output_kinds=kinds,
         libraries=tuple(path_of(library, "custom_ops") for library in several(libraries)),
         **more,
     )

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from narrowcast.api.arguments import (
     Inputs,
     Libraries,
+    Measures,
     PathLike,
     Tolerance,
     checks,
@@ -22,7 +23,7 @@ from narrowcast.api.formats import FOLDER, ONNX, TENSORS, TOSA, handler_of, tens
 from narrowcast.api.reporting import ReportFile
 from narrowcast.api.tensor_comparison import compare_tensors
 from narrowcast.errors import UsageError
-from narrowcast.options import Measure, Options, Policy
+from narrowcast.options import Options, Policy
 from narrowcast.results import Comparison
 from narrowcast.storage.paths import file_errors
 from narrowcast.storage.progress import Progress, silent
@@ -38,7 +39,7 @@ def compare(
     *,
     inputs: Inputs = None,
     tolerance: Tolerance = None,
-    measure: Measure | None = None,
+    measure: Measures = None,
     device: str = "cuda",
     provider: str | None = None,
     custom_ops: Libraries = None,
@@ -56,7 +57,7 @@ def compare(
     """
     options = Options(
         policy=Policy(device=device_named(device)),
-        checks=checks(inputs, tolerance, custom_ops, measure=measure, provider=provider),
+        checks=checks(inputs, tolerance, measure, custom_ops, provider=provider),
         tensors=tensor_options(dtype, shape),
         progress=progress,
     )

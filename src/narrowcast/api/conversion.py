@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from narrowcast.api.arguments import (
     Inputs,
     Libraries,
+    Measures,
     Names,
     PathLike,
     Tolerance,
@@ -37,7 +38,7 @@ from narrowcast.errors import ResultError, UsageError
 from narrowcast.numeric.encodings import SCALED
 from narrowcast.numeric.formats import format_of
 from narrowcast.numeric.modes import Overflow, Rounding
-from narrowcast.options import Io, Measure, Options, Overrides, Policy, Targets, parse_targets
+from narrowcast.options import Io, Options, Overrides, Policy, Targets, parse_targets
 from narrowcast.report.document import read_plan
 from narrowcast.results import Report
 from narrowcast.storage.paths import file_errors
@@ -70,7 +71,7 @@ def convert(
     device: str = "cuda",
     inputs: Inputs = None,
     tolerance: Tolerance = None,
-    measure: Measure | None = None,
+    measure: Measures = None,
     provider: str | None = None,
     custom_ops: Libraries = None,
     verify: bool = True,
@@ -127,9 +128,7 @@ def convert(
         )
         options = Options(
             policy=policy,
-            checks=checks(
-                inputs, tolerance, custom_ops, verify=verify, measure=measure, provider=provider
-            ),
+            checks=checks(inputs, tolerance, measure, custom_ops, verify=verify, provider=provider),
             tensors=tensor_options(
                 dtype, shape, layout=layout, executor=executor, safetensors=safetensors
             ),

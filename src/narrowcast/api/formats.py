@@ -64,7 +64,7 @@ def _folders() -> FormatModule:
     return folders
 
 
-RUN_OPTIONS = frozenset({"inputs", "tolerance", "tolerances", "measure"})
+RUN_OPTIONS = frozenset({"inputs", "tolerance", "tolerances", "measure", "output_kinds"})
 GRAPH_OPTIONS = RUN_OPTIONS | {"io", "keep_op", "plan"}
 ONNX_OPTIONS = GRAPH_OPTIONS | {"device", "provider", "libraries", "opset"}
 ONNX = Handler("ONNX models", _onnx, (".onnx",), ONNX_OPTIONS)

@@ -36,6 +36,7 @@ class Names(Struct, frozen=True):
             "--force": self.among(asked.force, self.items),
             "--keep-op": {op: op for op in plain if self.among([plain[op]], operators)},
             "--tolerance": self.among(options.checks.tolerances, self.outputs),
+            "--measure": self.among(options.checks.output_kinds, self.outputs),
         }
 
 
@@ -53,6 +54,7 @@ class PartOptions:
             ("--force", asked.force),
             ("--keep-op", asked.keep_op),
             ("--tolerance", tuple(options.checks.tolerances)),
+            ("--measure", tuple(options.checks.output_kinds)),
         ):
             used = {glob for matches in self._matches.values() for glob in matches[flag]}
             matching((glob for glob in globs if glob not in used), (), flag)
@@ -89,9 +91,12 @@ class PartOptions:
             parts={},
         )
         limits = {own: options.checks.tolerances[g] for g, own in matches["--tolerance"].items()}
+        kinds = {own: options.checks.output_kinds[g] for g, own in matches["--measure"].items()}
         return replace(
             options,
             policy=replace(options.policy, overrides=overrides),
-            checks=replace(options.checks, inputs=inputs, tolerances=limits, shared=True),
+            checks=replace(
+                options.checks, inputs=inputs, tolerances=limits, output_kinds=kinds, shared=True
+            ),
             progress=lambda stage, done, total: options.progress(f"{model}: {stage}", done, total),
         )

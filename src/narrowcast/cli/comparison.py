@@ -14,6 +14,7 @@ from narrowcast.cli.progress import progress_line
 @click.argument("b")
 @shared.inputs_option
 @shared.tolerance_option
+@shared.measure_option
 @shared.device_option
 @shared.provider_option
 @shared.library_option

@@ -38,6 +38,7 @@ def _choice(*choices: str) -> click.Choice[str]:
 @shared.device_option
 @shared.inputs_option
 @shared.tolerance_option
+@shared.measure_option
 @shared.provider_option
 @shared.library_option
 @click.option("--verify/--no-verify", default=True, help="Run the model, or use static rules only.")

@@ -15,6 +15,11 @@ def _tolerance(text: str) -> tuple[str, float]:
         raise ValueError(f"{text!r} is neither a number nor OUTPUT=NUMBER") from None
 
 
+def _output_kind(text: str) -> tuple[str, str]:
+    output, _, kind = text.rpartition("=")
+    return output or "*", kind
+
+
 inputs_option = click.option(
     "--inputs",
     metavar="FILE",
@@ -28,6 +33,14 @@ tolerance_option = click.option(
     multiple=True,
     callback=lambda _context, _option, pairs: dict(pairs),
     help="Largest error of any output, or of one. Repeatable.  [default: 1e-2; 5e-2 for bfloat16]",
+)
+measure_option = click.option(
+    "--measure",
+    type=_output_kind,
+    metavar="OUTPUT=KIND",
+    multiple=True,
+    callback=lambda _context, _option, pairs: dict(pairs) or None,
+    help="Say what an output is, such as sound, tokens or boxes; `inspect` shows the guesses.",
 )
 device_option = click.option(
     "--device",

@@ -1,10 +1,11 @@
 """An encoding for every type variable of a graph."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from narrowcast.ir.graph import Graph, Port, Role, TypeVariable, Value
 from narrowcast.numeric.encodings import Encoding
@@ -39,6 +40,15 @@ class Plan(Struct, frozen=True, dict=True):
         """What emitters read."""
         chosen = ((v, self.choices.get(v.root)) for v in self.graph.variables)
         return {v: choice.encoding if choice else v.encodings[0] for v, choice in chosen}
+
+    @cached_property
+    def key(self) -> Hashable:
+        """Equal for plans that give the same model."""
+        return self.graph, frozenset((v, choice.encoding) for v, choice in self.choices.items())
+
+    def pinning(self, variables: Iterable[TypeVariable]) -> Plan:
+        pins = pinned({variable.root: Reason(Why.TOLERANCE) for variable in variables})
+        return replace(self, choices={**self.choices, **pins})
 
     def reason(self, variable: TypeVariable) -> Reason | None:
         """Why the variable does not take its narrowest encoding."""

@@ -62,7 +62,9 @@ class Planner:
             if reasons and value.variable and (value.tensor or len(reasons) == len(value.uses)):
                 pins.setdefault(value.variable.root, reasons[0])
         saturated, forced = frozenset(self.integers.ends), frozenset(self.forced)
-        return Plan(self.graph, self.policy, chosen | pinned(pins), saturated, forced, self.rewrites)
+        return Plan(
+            self.graph, self.policy, chosen | pinned(pins), saturated, forced, self.rewrites
+        )
 
     def damaged(self, plan: Plan) -> list[Value]:
         """The tensors whose values change beyond rounding, because the user asked."""

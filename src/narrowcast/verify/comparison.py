@@ -9,10 +9,10 @@ from narrowcast.ir.traversal import is_float
 from narrowcast.options import Options
 from narrowcast.planning.plan import as_it_is
 from narrowcast.results import Comparison, TracePoint
-from narrowcast.verify.judge import Judge
+from narrowcast.verify.judge import inner_errors, replay
 from narrowcast.verify.measures import worst_by_name
 from narrowcast.verify.runner import Call, RunMode, Runner
-from narrowcast.verify.trials import local_error, replay
+from narrowcast.verify.scoring import Scorer
 from narrowcast.verify.workloads.episodes import CannotRun, Result, Step
 from narrowcast.verify.workloads.workload import Workload, gather
 
@@ -26,8 +26,8 @@ def compare(first: Runner, second: Runner, options: Options) -> Comparison:
         raise InputError(f"{_name(first)}: {cause}; give --inputs that it runs on") from cause
     formats = [value.format for side in (first, second) for value in side.graph.values()]
     wide = all(p.value.format.bits > 16 for p in second.graph.outputs if p.value.format)
-    judge = Judge(first, workload.episodes, checks, checks.tolerance_for(formats), wide=wide)
-    plan, way = as_it_is(second.graph), RunMode.PROVIDER if checks.provider else RunMode.EMULATED
+    scorer = Scorer(first, workload.episodes, checks, checks.tolerance_for(formats), wide=wide)
+    plan, mode = as_it_is(second.graph), RunMode.PROVIDER if checks.provider else RunMode.EMULATED
     followed = _outline(first) == _outline(second)
 
     def program(calls: Sequence[Call]) -> list[Result]:
@@ -35,16 +35,18 @@ def compare(first: Runner, second: Runner, options: Options) -> Comparison:
         return [replace(r, outputs={a: r.outputs[b] for a, b in names.items()}) for r in results]
 
     try:
-        loaded = second.load(plan, way)
-        runs = list(map(judge, workload.episodes, replay(program, workload.episodes), strict=False))
+        loaded = second.load(plan, mode)
+        runs = list(
+            map(scorer, workload.episodes, replay(program, workload.episodes), strict=False)
+        )
     except CannotRun as cause:
         raise InputError(
             f"{_name(second)} does not run: {cause}; "
             "convert the original again with `narrowcast convert`"
         ) from cause
-    shares = [max(map(judge.share, run), default=0.0) for run in runs]
+    shares = [max(map(scorer.share, run), default=0.0) for run in runs]
     differences = worst_by_name(found for run in runs for found in run)
-    result = Comparison(None, None, judge.tolerance, differences, max(shares) <= 1)
+    result = Comparison(None, None, scorer.tolerance, differences, max(shares) <= 1)
     result.notes += workload.notes
     step = workload.episodes[shares.index(max(shares))].steps[-1]
     result.provider = second.on_provider(plan, step.feeds, first)
@@ -53,7 +55,7 @@ def compare(first: Runner, second: Runner, options: Options) -> Comparison:
     if checks.trace or not result.passed:
         result.trace = _trace(first, second, workload, step, followed)
     if not result.passed:
-        result.first_divergence = _first_divergence(result.trace, judge.tolerance)
+        result.first_divergence = _first_divergence(result.trace, scorer.tolerance)
     return result
 
 
@@ -62,7 +64,7 @@ def _name(runner: Runner) -> object:
 
 
 def _outline(runner: Runner) -> list[tuple[int, int]]:
-    return [(len(choice.scores), len(choice.results)) for choice in runner.choices]
+    return [(len(each.scores), len(each.results)) for each in runner.selections]
 
 
 def _paired_outputs(first: Runner, second: Runner) -> dict[str, str]:
@@ -86,13 +88,8 @@ def _trace(
 ) -> list[TracePoint]:
     """Inner values are paired by name."""
     call = Call(step.feeds, step.result if followed else None)
-    try:
-        want, got = (
-            side.load(as_it_is(side.graph), RunMode.EMULATED, sampled=True)([call])[0].samples
-            for side in (first, second)
-        )
-    except CannotRun:
-        want = got = {}
+    sides = [(side, as_it_is(side.graph)) for side in (first, second)]
+    errors = inner_errors(sides, RunMode.EMULATED, call)
     ranges = workload.ranges(first.graph)
     theirs = {value.key: value for value in second.graph.values()}
     return [
@@ -101,7 +98,7 @@ def _trace(
             node.op,
             str(theirs.get(key, value).format),
             ranges[key].peak,
-            local_error(got[key], want[key]) if key in got and key in want else None,
+            errors.get(key),
         )
         for node in first.graph.nodes
         for value in filter(is_float, node.outputs)

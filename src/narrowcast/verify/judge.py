@@ -1,137 +1,153 @@
-"""How far a model's run of an episode is from the original's."""
+"""Running plans on trials, each at most once, and measuring them against the original."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from copy import copy
 
 import numpy as np
 from msgspec.structs import replace
 
-from narrowcast.options import Checks
+from narrowcast.ir.graph import Value
+from narrowcast.planning.plan import Plan, as_it_is
 from narrowcast.results import Difference
-from narrowcast.verify import measures, outputs
-from narrowcast.verify.runner import Runner, result_key, score_key
-from narrowcast.verify.workloads.episodes import Episode, Result
+from narrowcast.storage.tensor import Array
+from narrowcast.verify.measures import MASKED, difference, worst_by_name
+from narrowcast.verify.runner import Call, Program, RunMode, Runner
+from narrowcast.verify.scoring import Scorer
+from narrowcast.verify.trials import Trial
+from narrowcast.verify.workloads.episodes import CannotRun, Episode, Result
 
-LONG_EPISODE = 32  # steps; the last quarter of these is judged alone too, to show drift
-EMPTY = 0.1  # of an output's usual level; below it, an answer to a synthetic input says nothing
-NEAR_TIE = 0.5  # times the tolerance, in standard deviations of the scores
-
-type Pair = tuple[
-    Mapping[str, Any], Mapping[str, Any]
-]  # values of the judged model and of the original
+REAL = (RunMode.PLAIN, RunMode.PROVIDER)  # not emulated
 
 
 class Judge:
-    """`wide` says that the judged model keeps the types of its outputs."""
+    """Errors are shares of what a trial allows, so 1 is the limit."""
 
-    def __init__(
-        self,
-        runner: Runner,
-        episodes: Sequence[Episode],
-        checks: Checks,
-        tolerance: float,
-        *,
-        wide: bool,
-    ) -> None:
-        self.choices, self.measure, self.tolerance = runner.choices, checks.measure, tolerance
-        self.given = any(episode.origin == "given" for episode in episodes)
-        usual = [episode for episode in episodes if episode.origin != "stress"]
-        seen = [episode.steps[-1].result.outputs for episode in usual]
-        steps = (step for episode in usual for step in episode.steps)
-        self.state = {name for step in steps for _, name in step.fed_back.values()}
-        with np.errstate(all="ignore"):
-            self.kinds = outputs.kinds(runner.graph, seen, self.state, wide=wide)
-            self.levels = {name: max(_level(x[name]) for x in seen) for name in self.kinds}
-        self.tolerances = checks.tolerances_of(self.kinds)
+    def __init__(self, runner: Runner, scorer: Scorer) -> None:
+        self.runner, self.scorer = runner, scorer
+        self._known: dict[Hashable, dict[Hashable, list[Difference]]] = {}  # by plan and trial
+        self._originals: dict[Hashable, Episode | CannotRun] = {}
 
-    def share(self, difference: Difference) -> float:
-        """The error as a share of its tolerance."""
-        return difference.severity / max(difference.allowed(self.tolerance), 1e-300)
+    def with_tolerance(self, tolerance: float) -> Judge:
+        """Another judge, who shares this one's runs."""
+        other = copy(self)
+        other.scorer = copy(self.scorer)
+        other.scorer.tolerance = tolerance
+        return other
 
-    def __call__(self, episode: Episode, results: Sequence[Result]) -> list[Difference]:
-        pairs = [(got, step.result) for got, step in zip(results, episode.steps, strict=True)]
-        windows = [pairs, pairs[-len(pairs) // 4 :]][: 1 + (len(pairs) >= LONG_EPISODE)]
-        with np.errstate(all="ignore"):
-            found = [d for window in windows for d in self._differences(window, episode)]
-        if self.measure:
-            # The user's measure may rest on their own samples, as one with labels does.
-            applies = episode.origin == ("given" if self.given else "synthetic")
-            found = [d for d in found if d.problem in (measures.NEW_NAN, measures.LOST_NAN)]
-            found += [measures.own(self.measure, a.outputs, b.outputs) for a, b in pairs if applies]
-        return measures.worst_by_name(found)
+    def error(self, plan: Plan, trials: Sequence[Trial]) -> float:
+        return max(map(self._share, trials, self.measure(plan, trials), strict=True), default=0.0)
 
-    def _differences(
-        self, pairs: list[tuple[Result, Result]], episode: Episode
-    ) -> Iterator[Difference]:
-        visible = [name for name in self.kinds if name not in self.state]
-        last = pairs[-1][0].outputs, pairs[-1][1].outputs
-        for names, sides in (
-            (visible, _pooled([(a.outputs, b.outputs) for a, b in pairs], visible)),
-            ([name for name in self.kinds if name in self.state], [last]),
-        ):
-            for got, expected in sides:
-                for name in names:
-                    least = 0 if episode.origin == "given" else EMPTY * self.levels[name]
-                    found = self.kinds[name].difference(name, got, expected, least)
-                    yield replace(found, tolerance=self.tolerances.get(name))
-        keys = [key for key in pairs[0][1].inner if key in pairs[0][0].inner]
-        for got, expected in _pooled([(a.inner, b.inner) for a, b in pairs], keys) if keys else ():
-            yield from self._scores(got, expected)
-        yield from self._flips(pairs) if keys else ()
+    def worst(self, plan: Plan, trials: Sequence[Trial]) -> Trial:
+        """The trial with the largest error, or a cheaper one whose error is nearly as large."""
+        errors = list(map(self._share, trials, self.measure(plan, trials), strict=True))
+        near = (t for t, error in zip(trials, errors, strict=True) if error >= 0.9 * max(errors))
+        return min(near, key=lambda trial: trial.episode.work)
 
-    def _scores(self, got: Mapping[str, Any], expected: Mapping[str, Any]) -> Iterator[Difference]:
-        for number, choice in enumerate(self.choices):
-            for key in (score_key(number, slot) for slot in range(len(choice.scores))):
-                name, have, want = f"{choice.name} (scores)", got[key], expected[key]
-                # Probabilities that are all tiny leave nothing to choose.
-                is_unit = want.size and want.min() >= 0 and want.max() <= 1
-                least = 1 / math.sqrt(want.size) if is_unit else 0
-                yield replace(measures.difference(name, have, want, least), top1_agreement=None)
+    def differences(self, plan: Plan, trials: Sequence[Trial]) -> list[Difference]:
+        """The worst figures of each output."""
+        return worst_by_name(d for found in self.measure(plan, trials) for d in found)
 
-    def _flips(self, pairs: list[tuple[Result, Result]]) -> Iterator[Difference]:
-        for number, choice in enumerate(self.choices):
-            key, shares = result_key(number, 0), []
-            for got, expected in ((a.inner, b.inner) for a, b in pairs):
-                have, want = got.get(key), expected[key]
-                if have is None or have.shape != want.shape or not want.size:
-                    continue
-                if choice.peaks:
-                    sides = (expected[score_key(number, slot)] for slot in (0, 1))
-                    shares.append(measures.extra_peaks(have, want, *sides))
-                elif choice.axis is not None:
-                    scores, near = expected[score_key(number, 0)], NEAR_TIE * self.tolerance
-                    shares.append(measures.flipped_share(have, want, scores, choice.axis, near))
-            if shares:
-                name = f"{choice.name} (choices)"
-                yield Difference(name, float(np.mean(shares)), measure="share of flipped choices")
+    def measure(self, plan: Plan, trials: Sequence[Trial]) -> list[list[Difference]]:
+        known = self._known.setdefault(plan.key, {})
+        for mode in RunMode:
+            if missing := [t for t in trials if t.mode is mode and _key(t) not in known]:
+                known.update(zip(map(_key, missing), self._run(plan, missing), strict=True))
+        return [known[_key(trial)] for trial in trials]
 
+    def local_errors(self, plan: Plan, trial: Trial) -> dict[Value, float]:
+        """The relative error of inner values on the trial's last step, as far as they show."""
+        step, mode = trial.episode.steps[-1], RunMode.EMULATED if trial.mode in REAL else trial.mode
+        sides = (self.runner, as_it_is(plan.graph)), (self.runner, plan)
+        errors = inner_errors(sides, mode, Call(step.feeds, step.result))
+        return {value: errors[value.key] for value in plan.graph.values() if value.key in errors}
 
-def _level(output: object) -> float:
-    """The root mean square of the finite values."""
-    if not (isinstance(output, np.ndarray) and output.dtype.kind == "f" and output.size):
-        return 0.0
-    some = output.ravel()[:: output.size // measures.CHUNK | 1].astype(np.float64)
-    return measures.norm(some[np.abs(some) < 1e30]) / math.sqrt(some.size)
+    def original(self, trial: Trial) -> Episode | CannotRun:
+        """The trial's episode as the original gives it in that mode, or why it does not."""
+        self._run_original([trial])
+        return self._originals[_key(trial)]
+
+    def _share(self, trial: Trial, differences: list[Difference]) -> float:
+        if any(found.problem for found in differences):
+            return math.inf
+        most = max(map(self.scorer.share, differences), default=0.0)
+        return most / trial.allowance if trial.allowance < math.inf else 0.0
+
+    def _run(self, plan: Plan, trials: list[Trial]) -> list[list[Difference]]:
+        mode = trials[0].mode
+        try:
+            runs = replay(self.runner.load(plan, mode), [trial.episode for trial in trials])
+        except CannotRun as error:
+            if len(trials) > 1 and mode not in REAL:  # perhaps only one of them fails
+                return [self._run(plan, [trial])[0] for trial in trials]
+            if mode is RunMode.PLAIN and isinstance(self.original(trials[0]), CannotRun):
+                return [[] for _ in trials]
+            name = plan.graph.outputs[0].value.name
+            return [[Difference(name, math.inf, problem=f"does not run: {error}")]] * len(trials)
+        found = [self.scorer(trial.episode, run) for trial, run in zip(trials, runs, strict=True)]
+        # A runtime's own run of the original may stray as far from the reference.
+        if mode in REAL and max(map(self._share, trials, found, strict=True)) > 0.5:
+            self._run_original(trials)
+            for index, (trial, run) in enumerate(zip(trials, runs, strict=True)):
+                if isinstance(original := self.original(trial), Episode):
+                    both = found[index], self.scorer(original, run)
+                    found[index] = min(both, key=lambda d: self._share(trial, d))
+        return found
+
+    def _run_original(self, trials: list[Trial]) -> None:
+        if not (trials := [trial for trial in trials if _key(trial) not in self._originals]):
+            return
+        try:
+            program = self.runner.load(as_it_is(self.runner.graph), trials[0].mode)
+            runs = replay(program, [trial.episode for trial in trials])
+        except CannotRun as error:
+            self._originals |= dict.fromkeys(map(_key, trials), error)
+            return
+        for trial, run in zip(trials, runs, strict=True):
+            steps = zip(trial.episode.steps, run, strict=True)
+            own = [replace(s, result=replace(s.result, outputs=r.outputs)) for s, r in steps]
+            self._originals[_key(trial)] = replace(trial.episode, steps=own)
 
 
-def _pooled(pairs: list[Pair], names: list[str]) -> list[Pair]:
-    """The steps joined into one if their shapes allow, since a single one may hold little."""
-    got: dict[str, Any] = {}
-    expected: dict[str, Any] = {}
-    for name in names if len(pairs) > 1 else ():
-        have, want = ([pair[side][name] for pair in pairs] for side in (0, 1))
-        arrays = all(isinstance(x, np.ndarray) for x in (*have, *want))
-        shapes = [x.shape for x in want] if arrays else []
-        if len(set(map(len, shapes))) != 1 or shapes != [x.shape for x in have]:
-            return pairs
-        varying = [
-            axis for axis, sizes in enumerate(zip(*shapes, strict=True)) if len({*sizes}) > 1
-        ]
-        if len(varying) > 1:
-            return pairs
-        for joined, parts in ((got, have), (expected, want)):
-            joined[name] = np.concatenate(
-                [np.atleast_1d(x) for x in parts], max(varying, default=0)
-            )
-    return [(got, expected)] if got else pairs
+def _key(trial: Trial) -> Hashable:
+    """Trials that differ only in their limits share a run."""
+    return id(trial.episode), trial.mode
+
+
+def replay(program: Program, episodes: Sequence[Episode]) -> list[list[Result]]:
+    """Run episodes on the program's own state. Calls that are ready together go together."""
+    results: list[dict[int, Result]] = [{} for _ in episodes]
+    waves: dict[int, list[tuple[int, int]]] = {}
+    for number, episode in enumerate(episodes):
+        depths: list[int] = []
+        for index, step in enumerate(episode.steps):
+            depths.append(max((depths[at] + 1 for at, _ in step.fed_back.values()), default=0))
+            waves.setdefault(depths[-1], []).append((number, index))
+    for depth in sorted(waves):
+        calls = []
+        for number, index in waves[depth]:
+            step, earlier = episodes[number].steps[index], results[number]
+            state = {name: earlier[at].outputs[out] for name, (at, out) in step.fed_back.items()}
+            calls.append(Call(step.feeds | state, step.result, None if state else id(step.feeds)))
+        for (number, index), result in zip(waves[depth], program(calls), strict=True):
+            results[number][index] = result
+    return [[found[index] for index in sorted(found)] for found in results]
+
+
+def inner_errors(
+    sides: Sequence[tuple[Runner, Plan]], mode: RunMode, call: Call
+) -> dict[str, float]:
+    """Of the second side against the first, by `Value.key`, from a few elements of each value."""
+    try:
+        want, got = (run.load(plan, mode, sampled=True)([call])[0].samples for run, plan in sides)
+    except CannotRun:
+        return {}
+    return {key: _inner_error(got[key], want[key]) for key in want if key in got}
+
+
+def _inner_error(got: Array, expected: Array) -> float:
+    if got.shape != expected.shape:
+        return math.inf
+    usable = np.abs(expected.astype(np.float64)) < MASKED
+    error = difference("", got[usable], expected[usable]).error
+    return error if np.any(expected[usable]) or np.isnan(got[usable]).any() else 0.0

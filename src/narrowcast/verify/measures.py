@@ -24,13 +24,17 @@ FEWEST_FOR_A_LEVEL = 8  # values
 STRAY_PEAKS, PLATEAU = 2, 1e-5  # near-ties add a few peaks, and float32's noise does on flat ground
 SURE = 12  # log-odds past which a probability counts as 0 or 1
 FRAME, HOP = 1024, 256  # samples, of a spectrum
+MASKED = 1e30  # a value of this size is one that a mask rules out
 NEW_NAN, LOST_NAN = "new NaN or infinity", "a NaN or infinity was lost"
 
 
-def difference(name: str, got: Any, expected: Any, least: float = 0) -> Difference:
+def difference(
+    name: str, got: Any, expected: Any, least: float = 0, *, exact: bool = True
+) -> Difference:
     """The measure for values of no special kind, also in lists and dictionaries.
 
-    A reference whose root mean square is below `least` counts as that large.
+    A reference whose root mean square is below `least` counts as that large. If `exact`, integers
+    are right or wrong.
     """
     if isinstance(expected, Mapping) and isinstance(got, Mapping) and got.keys() == expected.keys():
         return difference(name, np.array([*got.values()]), np.array([expected[k] for k in got]))
@@ -45,8 +49,7 @@ def difference(name: str, got: Any, expected: Any, least: float = 0) -> Differen
         return Difference(name, math.inf, problem=f"shape {got.shape}, not {expected.shape}")
     if not expected.size:
         return Difference(name, 0.0)
-    is_image = expected.dtype.kind in "iu" and expected.dtype.itemsize == 1
-    if expected.dtype.kind in "fV" or is_image:
+    if expected.dtype.kind in ("fV" if exact else "fViu"):
         return _numeric(name, got, expected, least)
     if expected.dtype.kind == "b":  # a mask's edge always moves a little
         return Difference(name, float(np.mean(got != expected)), measure="share of wrong values")
@@ -169,7 +172,7 @@ def flipped_share(got: Array, expected: Array, scores: Array, axis: int, near: f
         got, expected = np.expand_dims(got, axis), np.expand_dims(expected, axis)
     scores = scores.astype(np.float64)
     have, want = (np.sort(np.take_along_axis(scores, side, axis), axis) for side in (got, expected))
-    usable = np.abs(scores) < 1e30  # not those that a mask rules out
+    usable = np.abs(scores) < MASKED
     spread = np.nanmean(scores.std(axis, where=usable | ~usable.any(axis, keepdims=True)))
     with np.errstate(invalid="ignore"):
         return float((np.abs(have - want) > near * spread).any(axis).mean())
@@ -189,6 +192,10 @@ def norm(values: Array) -> float:
     if 1e-280 < total < math.inf or not 0 < (peak := float(np.abs(flat).max(initial=0))) < math.inf:
         return math.sqrt(total)
     return peak * norm(flat / peak)
+
+
+def rms(values: Array) -> float:
+    return norm(values.astype(np.float64)) / math.sqrt(values.size or 1)
 
 
 def _ratio(error: float, reference: float) -> float:

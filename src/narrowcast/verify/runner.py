@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 
 from narrowcast.ir.graph import Graph, Node, Role, Value
+from narrowcast.options import OutputKind
 from narrowcast.planning.plan import Plan
 from narrowcast.results import ProviderRun
 from narrowcast.storage.tensor import Array
@@ -26,7 +27,7 @@ class RunMode(Enum):
 
 
 class Selection(NamedTuple):
-    """A ranking, selection or random draw, whose result can differ however small the error is.
+    """A ranking, threshold or random draw, whose result can differ however small the error is.
 
     A converted model goes on with the original's result, so that what follows stays comparable.
     Its scores, and how often its own result differs, are judged instead.
@@ -40,18 +41,18 @@ class Selection(NamedTuple):
     random: bool = False
 
 
-def score_key(choice: int, slot: int) -> str:
-    """In `Result.inner`. Choices go by number, as conversions may rename their values."""
-    return f"{choice} score {slot}"
+def score_key(selection: int, slot: int) -> str:
+    """In `Result.inner`. Selections go by number, as conversions may rename their values."""
+    return f"{selection} score {slot}"
 
 
-def result_key(choice: int, slot: int) -> str:
-    return f"{choice} result {slot}"
+def result_key(selection: int, slot: int) -> str:
+    return f"{selection} result {slot}"
 
 
 class Call(NamedTuple):
     feeds: Feeds
-    reference: Result | None = None  # whose choices to go on with
+    reference: Result | None = None  # whose selections to go on with
     key: Hashable = None  # calls with the same key have the same feeds and reference
 
 
@@ -63,12 +64,16 @@ class Runner(Original, Protocol):
     method: str  # how `RunMode.EMULATED` runs a model, for reports
 
     @property
-    def choices(self) -> Sequence[Selection]: ...
+    def selections(self) -> Sequence[Selection]: ...
 
-    def ways(self, plan: Plan) -> Sequence[RunMode]:
+    @property
+    def output_kinds(self) -> Mapping[str, OutputKind]:
+        """What the loader knows its outputs to be."""
+
+    def modes(self, plan: Plan) -> Sequence[RunMode]:
         """Those that can run the plan here, `EMULATED` first."""
 
-    def load(self, plan: Plan, way: RunMode, *, sampled: bool = False) -> Program:
+    def load(self, plan: Plan, mode: RunMode, *, sampled: bool = False) -> Program:
         """With `sampled`, results hold some elements of every inner value."""
 
     def on_provider(self, plan: Plan, feeds: Feeds, before: Self) -> ProviderRun | None:

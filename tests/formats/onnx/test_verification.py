@@ -166,6 +166,21 @@ def test_a_tolerance_that_allows_nothing_is_refused_with_one_that_would_work(tmp
     assert stored(narrowcast.convert(model, tolerance=offer.tolerance).model) == {"W": HALF}
 
 
+@pytest.mark.parametrize("tolerance", [1e-5, 1e-4, 5e-4, 1e-3])
+def test_an_offered_tolerance_is_larger_and_gives_the_size_that_it_says(tolerance):
+    model = cancelling(at=None)
+    try:
+        first = narrowcast.convert(model, inputs=X, tolerance=tolerance)
+    except narrowcast.NoGainError as refusal:
+        first = refusal.report
+    offer = first.verification.trade_off
+    tensors = narrowcast.convert(model, inputs=X, tolerance=offer.tolerance).decisions
+    tensors = [d for d in tensors if d.kind == "tensor"]
+    kept = sum(d.elements * (0.5 if d.converted else 1) for d in tensors)
+    assert offer.tolerance > tolerance
+    assert offer.size == pytest.approx(kept / sum(d.elements for d in tensors))
+
+
 @pytest.mark.parametrize(
     ("inputs", "message"),
     [

@@ -103,6 +103,7 @@ def _require_same_results(original: OnnxModel, raised: Description, options: Opt
         tolerance=UPGRADE_TOLERANCE,
         tolerances={},
         measure=None,
+        output_kinds={},
         provider=None,
         trace=False,
     )

@@ -17,9 +17,10 @@ from narrowcast.formats.tosa.schema import TYPE_NAMES
 from narrowcast.ir.graph import Value
 from narrowcast.ir.traversal import is_float
 from narrowcast.numeric.threads import core_count
+from narrowcast.options import OutputKind
 from narrowcast.planning.plan import Plan
 from narrowcast.storage.tensor import Array
-from narrowcast.verify.runner import Call, Selection, Program, RunMode, finite_peak, work_of
+from narrowcast.verify.runner import Call, Program, RunMode, Selection, finite_peak, work_of
 from narrowcast.verify.workloads.episodes import CannotRun, Feeds, Input, Result
 from narrowcast.verify.workloads.samples import as_type
 
@@ -35,12 +36,13 @@ class TosaRunner:
     """Its files go in `folder`. Unless `patient`, it refuses a graph that would take minutes."""
 
     method = "in the TOSA reference model"
-    choices: Sequence[Selection] = ()
+    selections: Sequence[Selection] = ()
 
     def __init__(self, description: Description, program: str, folder: Path, patient: bool) -> None:
         self._description, self._executable, self._folder = description, program, folder
         self.graph, self.path = description.graph, description.model.path
         self.metadata: dict[str, str] = {}
+        self.output_kinds: dict[str, OutputKind] = {}
         if len(description.model.entries) > 1:
             raise CannotRun("the file holds several graphs")
         [self._block] = description.model.entries
@@ -67,7 +69,7 @@ class TosaRunner:
     def read_test_data(self, path: Path) -> None:
         return None
 
-    def ways(self, plan: Plan) -> Sequence[RunMode]:
+    def modes(self, plan: Plan) -> Sequence[RunMode]:
         return [RunMode.EMULATED]  # the reference model really rounds after every operator
 
     def on_provider(self, plan: Plan, feeds: Feeds, before: Self) -> None:
@@ -82,7 +84,7 @@ class TosaRunner:
         outputs = {name: found[name] for name in self._block.outputs}
         return Result(outputs, peaks=peaks, sizes=self._sizes, work=SLOWNESS * self._work)
 
-    def load(self, plan: Plan, way: RunMode, *, sampled: bool = False) -> Program:
+    def load(self, plan: Plan, mode: RunMode, *, sampled: bool = False) -> Program:
         emitter, outputs = Emitter(self._description, plan), self._block.outputs
         inner = {value.key: emitter.versions[value].name for value in self._inner if sampled}
         formats = {value.name: plan.produced(value) for value in self._interface}

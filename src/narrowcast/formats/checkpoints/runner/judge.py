@@ -7,9 +7,10 @@ from msgspec.structs import replace
 from narrowcast.numeric.encodings import SCALED, Encoding
 from narrowcast.options import Checks, Policy
 from narrowcast.results import Difference
-from narrowcast.verify import measures, outputs
+from narrowcast.verify import measures
 from narrowcast.verify.measures import token_divergence
-from narrowcast.verify.outputs import Outputs
+from narrowcast.verify.metrics import Outputs, metrics
+from narrowcast.verify.outputs import GRAPH, LOADER, OutputSpec
 
 COARSE_ALLOWANCE = 4  # below 16 bits, an output may err this many times as much as a tensor may
 UNSCALED = 4  # times the divergence: without scales, small weights are subnormal in 8 bits
@@ -21,15 +22,17 @@ class Judge:
     def __init__(
         self, expected: Sequence[Outputs], vocabulary: int | None, checks: Checks, policy: Policy
     ) -> None:
-        self.expected, self.measure, self.kinds = expected, checks.measure, {}
+        self.expected, self.measure, specs = expected, checks.measure, []
         for name, values in expected[0].items():
-            kind = outputs.SOUND if outputs.is_sound(values) else outputs.FEATURES
+            spec = OutputSpec(name, ("boxes", "features"), GRAPH)
             if name.endswith("logits"):
                 is_tokens = values.ndim == 3 and values.shape[-1] == vocabulary
-                kind = outputs.TOKENS if is_tokens else outputs.LOGITS
-            self.kinds[name] = kind
-        self.tokens = {name for name, kind in self.kinds.items() if kind is outputs.TOKENS}
-        self.kinds |= outputs.detections(list(self.kinds), expected)
+                spec = OutputSpec(name, ("tokens" if is_tokens else "classes",), LOADER)
+            elif name == "waveform":
+                spec = OutputSpec(name, ("sound",), LOADER)
+            specs.append(spec)
+        self.tokens = {spec.name for spec in specs if spec.kinds == ("tokens",)}
+        self.kinds = metrics(specs, expected, wide=True)
         plain = (Encoding(t) for t in policy.targets.values() if t.is_float and t.bits == 8)
         self.coarse = SCALED[policy.scaled] if policy.scaled else next(plain, None)
         self.tolerance = checks.tolerance_for(policy.targets.values())

@@ -1,4 +1,4 @@
-"""A plan emitted for running: with its rounding emulated, and its choices laid open.
+"""A plan emitted for running: with its rounding emulated, and its selections laid open.
 
 onnxruntime's CPU provider computes most float16 operators in float32 and drops the Casts between
 them, which hides overflow. So an emulation carries 16-bit values in float32 tensors, and rounds
@@ -36,7 +36,7 @@ class Emulation(Struct, frozen=True):
 class Candidate(Emitter):
     """Without an `emulation`, the types are those of the file that would be written.
 
-    The results of the `followed` choices become inputs, and the model's own become outputs.
+    The results of the `followed` selections become inputs, and the model's own become outputs.
     """
 
     def __init__(
@@ -45,10 +45,10 @@ class Candidate(Emitter):
         plan: Plan,
         payloads: Payloads,
         emulation: Emulation | None,
-        choices: Sequence[Selection],
+        selections: Sequence[Selection],
         followed: Collection[Value],
     ) -> None:
-        self.emulation, self.choices, self.followed = emulation, choices, followed
+        self.emulation, self.selections, self.followed = emulation, selections, followed
         super().__init__(description, plan)
         self.payloads, self.editor.model.payloads = payloads, payloads.pieces
         self.inner: dict[str, str] = {}  # the output for each key of `Result.inner`
@@ -90,7 +90,7 @@ class Candidate(Emitter):
     def apply(self) -> Editor:
         super().apply()
         self._seed()
-        self._open_choices()
+        self._open_selections()
         for node in self.plan.graph.nodes if self.emulation else ():
             if self.emulation and node.op in self.emulation.narrow_sums and node.outputs:
                 self._sum_narrowly(node)
@@ -131,12 +131,12 @@ class Candidate(Emitter):
                 attributes.append(helper.make_attribute("seed", seed))
         self.draws = any(node.outputs[0] not in self.followed for node in random)
 
-    def _open_choices(self) -> None:
+    def _open_selections(self) -> None:
         main = self.editor.model.proto.graph
-        for number, choice in enumerate(self.choices):
-            for slot, value in enumerate(choice.scores):
+        for number, selection in enumerate(self.selections):
+            for slot, value in enumerate(selection.scores):
                 self.inner[score_key(number, slot)] = self.name_of(value)
-            for slot, value in enumerate(choice.results):
+            for slot, value in enumerate(selection.results):
                 key = result_key(number, slot)
                 self.inner[key] = self._own.get(value) or self.name_of(value)
                 if value in self._own:

@@ -20,22 +20,22 @@ from narrowcast.formats.onnx.importer.graphs import describe
 from narrowcast.formats.onnx.importer.scopes import Description
 from narrowcast.formats.onnx.runner import segments
 from narrowcast.formats.onnx.runner.candidate import Candidate, Emulation
-from narrowcast.formats.onnx.runner.choices import choices
 from narrowcast.formats.onnx.runner.inputs import model_inputs, read_test_data
 from narrowcast.formats.onnx.runner.pipeline import Cache, Emulated, Pipeline, Real, Values
 from narrowcast.formats.onnx.runner.probes import Probes, only_rearranged
 from narrowcast.formats.onnx.runner.process import Process
 from narrowcast.formats.onnx.runner.providers import provider_named
+from narrowcast.formats.onnx.runner.selections import selections
 from narrowcast.formats.onnx.runner.session import checked_libraries, release_memory
 from narrowcast.formats.onnx.runner.weights import Payloads
 from narrowcast.ir.graph import Graph
 from narrowcast.numeric.formats import BFLOAT16, FLOAT16, HALVES, Format
-from narrowcast.options import Options
+from narrowcast.options import Options, OutputKind
 from narrowcast.planning.plan import Plan, as_it_is
 from narrowcast.results import ProviderRun
 from narrowcast.storage.pieces import size_of
 from narrowcast.storage.tensor import Array
-from narrowcast.verify.runner import Call, Selection, Program, RunMode, finite_peak, work_of
+from narrowcast.verify.runner import Call, Program, RunMode, Selection, finite_peak, work_of
 from narrowcast.verify.workloads.episodes import CannotRun, Endless, Feeds, Input, Result
 from narrowcast.verify.workloads.samples import as_type
 
@@ -52,7 +52,7 @@ class _Source:
 
     def __init__(self, description: Description) -> None:
         self.description, self.payloads = description, Payloads(description.model)
-        self.choices, self.cuts = choices(description), segments.cuts(description)
+        self.selections, self.cuts = selections(description), segments.cuts(description)
 
 
 def open_runner(source: Any, options: Options | None = None) -> OnnxRunner:
@@ -72,6 +72,7 @@ class OnnxRunner:
         self.description, self.options, self.graph = description, options, description.graph
         self.path = next(iter(description.model.files), None)
         self.metadata = {entry.key: entry.value for entry in description.model.proto.metadata_props}
+        self.output_kinds: dict[str, OutputKind] = {}
         self.device, checks = DEVICES[options.policy.device], options.checks
         self.provider = checks.provider and provider_named(checks.provider)
         self.variants: Mapping[Graph, Description] = {self.graph: description}
@@ -98,8 +99,8 @@ class OnnxRunner:
         return model_inputs(self.description)
 
     @property
-    def choices(self) -> Sequence[Selection]:
-        return self._source(self.graph).choices
+    def selections(self) -> Sequence[Selection]:
+        return self._source(self.graph).selections
 
     def sibling(self, path: Path) -> OnnxRunner:
         return open_runner(path, self.options)
@@ -122,7 +123,7 @@ class OnnxRunner:
         self._slowest = max(self._slowest, time.perf_counter() - start)
         return result
 
-    def ways(self, plan: Plan) -> Sequence[RunMode]:
+    def modes(self, plan: Plan) -> Sequence[RunMode]:
         made = {plan.produced(v) for v in plan.graph.values() if not v.tensor}
         made |= {plan.consumed(port) for port in plan.graph.outputs}
         sums = (node for node in plan.graph.nodes if node.op in WEBGPU.narrow_sums and node.outputs)
@@ -133,17 +134,17 @@ class OnnxRunner:
             RunMode.PLAIN: BFLOAT16 not in made,  # the CPU provider has hardly any kernels for it
             RunMode.PROVIDER: bool(self.provider),
         }
-        return [way for way in RunMode if applies[way]]
+        return [mode for mode in RunMode if applies[mode]]
 
-    def load(self, plan: Plan, way: RunMode, *, sampled: bool = False) -> Program:
+    def load(self, plan: Plan, mode: RunMode, *, sampled: bool = False) -> Program:
         self._original = self._unprobed = None  # their sessions are large, and their runs are over
-        sums = (WEBGPU if way is RunMode.NARROW_SUMS else self.device).narrow_sums
-        emulation = None if way in (RunMode.PLAIN, RunMode.PROVIDER) else Emulation(HALVES, sums)
+        sums = (WEBGPU if mode is RunMode.NARROW_SUMS else self.device).narrow_sums
+        emulation = None if mode in (RunMode.PLAIN, RunMode.PROVIDER) else Emulation(HALVES, sums)
         seconds = (
             LOOP_SECONDS
-            + (PROVIDER_PATIENCE if way is RunMode.PROVIDER else PATIENCE) * self._slowest
+            + (PROVIDER_PATIENCE if mode is RunMode.PROVIDER else PATIENCE) * self._slowest
         )
-        return _Loaded(self, plan, way, emulation, seconds, probed=sampled, sampled=sampled)
+        return _Loaded(self, plan, mode, emulation, seconds, probed=sampled, sampled=sampled)
 
     def on_provider(self, plan: Plan, feeds: Feeds, before: Self) -> ProviderRun | None:
         if not self.provider:
@@ -169,8 +170,8 @@ class OnnxRunner:
         weights = sum(value.tensor.count for value in self.graph.stored if value.tensor)
         seconds = LOOP_SECONDS + weights / WEIGHTS_PER_SECOND
         seconds *= PATIENCE if self.options.checks.inputs and not self._slowest else 1
-        plan, way = as_it_is(self.graph), RunMode.EMULATED
-        return _Loaded(self, plan, way, Emulation(rounded), seconds, probed=probed)
+        plan, mode = as_it_is(self.graph), RunMode.EMULATED
+        return _Loaded(self, plan, mode, Emulation(rounded), seconds, probed=probed)
 
 
 class _Loaded:
@@ -180,14 +181,14 @@ class _Loaded:
         self,
         runner: OnnxRunner,
         plan: Plan,
-        way: RunMode,
+        mode: RunMode,
         emulation: Emulation | None,
         seconds: float,
         *,
         probed: bool,
         sampled: bool = False,
     ) -> None:
-        self.runner, self.plan, self.way, self.emulation = runner, plan, way, emulation
+        self.runner, self.plan, self.mode, self.emulation = runner, plan, mode, emulation
         self.probed, self.sampled = probed, sampled
         self.seconds = seconds if runner._loops else None
         self._built: tuple[Candidate, Probes | None, Pipeline] | None = None
@@ -205,24 +206,29 @@ class _Loaded:
     def _build(self, *, follow: bool) -> tuple[Candidate, Probes | None, Pipeline]:
         runner, source = self.runner, self.runner._source(self.plan.graph)
         # The user's own measure gets the outputs that the user would get.
-        own_choices = runner.options.checks.measure is not None
+        own_selections = runner.options.checks.measure is not None
         followed = {
             value
-            for choice in source.choices
-            if follow and (choice.random or not own_choices)
-            for value in choice.results
+            for selection in source.selections
+            if follow and (selection.random or not own_selections)
+            for value in selection.results
         }
         candidate = Candidate(
-            source.description, self.plan, source.payloads, self.emulation, source.choices, followed
+            source.description,
+            self.plan,
+            source.payloads,
+            self.emulation,
+            source.selections,
+            followed,
         )
-        if self.way is not RunMode.PROVIDER:
+        if self.mode is not RunMode.PROVIDER:
             candidate.keep_activations_exact()
         editor = candidate.apply()
         probes = Probes(candidate, source.cuts, sampled=self.sampled) if self.probed else None
         model = editor.finish()
         outputs = [output.name for output in model.proto.graph.output]
-        whole = self.way is RunMode.PROVIDER or (
-            self.way is RunMode.PLAIN and _bytes(model) <= LOADED_WHOLE
+        whole = self.mode is RunMode.PROVIDER or (
+            self.mode is RunMode.PLAIN and _bytes(model) <= LOADED_WHOLE
         )
         parts = segments.split(model, [] if whole else [editor.starts[cut] for cut in source.cuts])
         if self.emulation:
@@ -235,7 +241,7 @@ class _Loaded:
                 probed=self.probed,
             )
         else:
-            provider = runner.provider if self.way is RunMode.PROVIDER else None
+            provider = runner.provider if self.mode is RunMode.PROVIDER else None
             pipeline = Real(
                 parts, outputs, runner._process, provider, self.seconds, reload=candidate.draws
             )

@@ -12,7 +12,7 @@ DRAWS_BY_SCORE = ("Bernoulli", "Multinomial")
 DEFAULT_AXES = {"ArgMax": 0, "ArgMin": 0, "TopK": -1}
 
 
-def choices(description: Description) -> list[Selection]:
+def selections(description: Description) -> list[Selection]:
     graph = description.graph
     filters = [
         port.value
