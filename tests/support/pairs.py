@@ -48,13 +48,3 @@ def run_ncnn(param, inputs, output):
         status, result = extractor.extract(output)
         assert status == 0
         return np.array(result)
-
-
-def damaged_copies(data, count, seed=0):
-    """The bytes cut short, or with a few of them changed."""
-    rng = np.random.default_rng(seed)
-    for _ in range(count):
-        copy = bytearray(data)
-        for position in rng.integers(len(copy), size=rng.integers(1, 4)):
-            copy[position] = rng.choice([0, 1, 255, 32, 45, 57, rng.integers(256)])
-        yield bytes(copy[: rng.integers(1, len(copy))] if rng.random() < 0.2 else copy)

@@ -3,15 +3,15 @@ import random
 import re
 import struct
 import zipfile
-from contextlib import suppress
 
 import numpy as np
 import pytest
 from safetensors.numpy import save
+from support.damage import convert_damaged
 from support.tensor_files import npy_bytes, safetensors_bytes, tree, weights
 
 import narrowcast
-from narrowcast import InputError, NarrowcastError
+from narrowcast import InputError
 
 
 def written(write, *arrays, **named):
@@ -116,13 +116,15 @@ def test_one_line_names_the_file_and_the_cause(tmp_path, suffix, data, cause):
 @pytest.mark.parametrize(("suffix", "good"), GOOD, ids=[suffix for suffix, _ in GOOD])
 def test_random_damage_is_converted_or_refused_cleanly(tmp_path, suffix, good):
     rng, path, out = random.Random(0), tmp_path / f"bad{suffix}", tmp_path / f"out{suffix}"
+    converted = 0
     for _ in range(200):
         data = bytearray(good)
         data[rng.randrange(len(data))] = rng.choice(b"\0\xff019-[{\"',")
         path.write_bytes(data)
-        with suppress(NarrowcastError):
-            narrowcast.convert(path, out)
-        if out.exists():
+        # bfloat16 has float32's range, so a damaged value is no cause for a refusal.
+        if convert_damaged(path, out, to="bfloat16"):
             assert narrowcast.compare(path, out).passed
             out.unlink()
+            converted += 1
         assert list(tree(tmp_path)) == [path.name]
+    assert 0 < converted < 200

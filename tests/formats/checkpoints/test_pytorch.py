@@ -6,14 +6,14 @@ import pickle
 import random
 import zipfile
 from collections import OrderedDict
-from contextlib import suppress
 
 import numpy as np
 import pytest
+from support.damage import convert_damaged
 from support.tensor_files import assert_same, read_safetensors, tree, weights
 
 import narrowcast
-from narrowcast import InputError, NarrowcastError
+from narrowcast import InputError
 from narrowcast.formats.checkpoints import pickles
 from narrowcast.formats.checkpoints.pickles import Global, Object, Persistent
 
@@ -234,15 +234,16 @@ def test_a_damaged_pickle_is_converted_or_refused_cleanly(tmp_path, suffix):
     ordered = Object(Global("collections", "OrderedDict"), items=["v", view(2, (3, 2), (1, 7))])
     good = pickled(a=view(), b=[ordered, (1.5, b"x", None)])
     rng, out = random.Random(0), tmp_path / f"out{suffix}"
+    converted = 0
     for _ in range(ROUNDS):
         text = bytearray(good)
         for _ in range(rng.choice([1, 1, 2, 4])):
             at, start = rng.randrange(len(text)), rng.randrange(len(text))
             news = [b"", bytes([rng.randrange(256)]), good[start : start + rng.randrange(1, 9)]]
             text[at : at + rng.randrange(2)] = rng.choice(news)
-        with suppress(NarrowcastError):
-            narrowcast.convert(archive(tmp_path / "m.pt", bytes(text)), out)
-        if out.exists():
+        if convert_damaged(archive(tmp_path / "m.pt", bytes(text)), out):
             assert narrowcast.compare(tmp_path / "m.pt", out).passed
             out.unlink()
+            converted += 1
         assert list(tree(tmp_path)) == ["m.pt"]
+    assert 0 < converted < ROUNDS

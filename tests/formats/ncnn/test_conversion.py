@@ -1,12 +1,11 @@
-import contextlib
-
 import ml_dtypes
 import numpy as np
 import pytest
-from support.pairs import damaged_copies, raw, run_ncnn, tagged, write_ncnn
+from support.damage import convert_damaged, damaged_copies
+from support.pairs import raw, run_ncnn, tagged, write_ncnn
 
 import narrowcast
-from narrowcast.errors import DestinationError, InputError, MissingFileError, NarrowcastError
+from narrowcast.errors import DestinationError, InputError, MissingFileError
 
 HALF_TAG = bytes.fromhex("476b3001")
 LINES = [
@@ -165,8 +164,7 @@ def test_damage_gives_our_errors_or_a_readable_result(model):
     readable = 0
     for text in damaged_copies(model.read_bytes(), 200):
         model.write_bytes(text)
-        with contextlib.suppress(NarrowcastError):
-            report = narrowcast.convert(model, overwrite=True)
-            assert narrowcast.compare(model, report.destination).passed
+        if result := convert_damaged(model):
+            assert narrowcast.compare(model, result).passed
             readable += 1
     assert 0 < readable < 200

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
+from support.damage import convert_damaged
 from support.onnx_models import HALF, SINGLE, build, dense, error, normal, run
 
 import narrowcast
@@ -166,8 +167,5 @@ def test_damaged_bytes_never_give_a_traceback(tmp_path):
         for place in random.integers(-120, 200, 2):
             data[place] = random.integers(256)
         (tmp_path / "m.onnx").write_bytes(data)
-        try:
-            narrowcast.convert(tmp_path / "m.onnx", verify=False, overwrite=True)
-        except narrowcast.NarrowcastError:
-            refused += 1
+        refused += convert_damaged(tmp_path / "m.onnx", verify=False) is None
     assert 0 < refused < 300

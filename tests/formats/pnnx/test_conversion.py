@@ -1,14 +1,14 @@
-import contextlib
 import zipfile
 
 import ml_dtypes
 import numpy as np
 import pytest
-from support.pairs import damaged_copies, write_pnnx
+from support.damage import convert_damaged, damaged_copies
+from support.pairs import write_pnnx
 from support.pnnx_models import ALL_TYPES, LINEAR, WEIGHT, all_types, linear
 
 import narrowcast
-from narrowcast.errors import InputError, NarrowcastError
+from narrowcast.errors import InputError
 
 
 def members(param):
@@ -132,8 +132,8 @@ def test_damage_gives_our_errors_or_the_same_weights(tmp_path, suffix):
     file, readable = linear(tmp_path).with_suffix(suffix), 0
     for data in damaged_copies(file.read_bytes(), 200):
         file.write_bytes(data)
-        with contextlib.suppress(NarrowcastError):
-            [stored] = members(narrowcast.convert(file, overwrite=True).destination).values()
+        if result := convert_damaged(file):
+            [stored] = members(result).values()
             assert stored in (WEIGHT.tobytes(), WEIGHT.astype("f2").tobytes())
             readable += 1
     assert 0 < readable < 200

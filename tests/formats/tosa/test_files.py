@@ -1,6 +1,5 @@
 """Reading and writing, against Arm's schema, and files that must be refused."""
 
-import contextlib
 import json
 import re
 import shutil
@@ -10,11 +9,11 @@ from pathlib import Path
 import flatbuffers
 import numpy as np
 import pytest
-from support.pairs import damaged_copies
+from support.damage import convert_damaged, damaged_copies
 from support.tosa_graphs import Builder, convnet, error, run, tool
 
 import narrowcast
-from narrowcast.errors import InputError, NarrowcastError
+from narrowcast.errors import InputError
 from narrowcast.formats.tosa import schema, writer
 from narrowcast.formats.tosa.model import MAX_NESTING, read
 
@@ -177,8 +176,7 @@ def test_damage_gives_our_errors_or_a_readable_result(tmp_path):
     source, readable = convnet()[0].save(tmp_path / "m.tosa", "y"), 0
     for data in damaged_copies(source.read_bytes(), 300):
         source.write_bytes(data)
-        result = None
-        with contextlib.suppress(NarrowcastError):
-            result = convert(source)
-        readable += bool(result and read(result).blocks)
+        if result := convert_damaged(source, verify=False):
+            assert read(result).blocks
+            readable += 1
     assert 0 < readable < 300

@@ -1,7 +1,7 @@
 """Guesses from names and shapes may be wrong, but must give inputs that the model declares."""
 
 import random
-from contextlib import suppress
+import re
 
 import numpy as np
 import pytest
@@ -60,5 +60,7 @@ def test_any_interface_gets_inputs_of_its_shapes_and_types(seed, tmp_path, monke
     soundfile.write(tmp_path / "a.wav", normal(900, scale=0.1), 8000)
     Image.fromarray(np.zeros((9, 7, 3), np.uint8)).save(tmp_path / "a.png")
     for sample in sorted(tmp_path.glob("a.*")):
-        with suppress(narrowcast.InputError, CannotRun):
+        try:
             assert episodes(path, sample, origin="given")
+        except narrowcast.InputError as error:  # the model has no input for it, or no settings
+            assert re.match(rf".*{sample.name}: .*(known to take|tokenizer|prepared)", str(error))

@@ -1,12 +1,10 @@
 import math
-from contextlib import suppress
 
 import numpy as np
 import pytest
 from support.onnx_models import build, normal
 from support.rewrites import assert_same, kinds, measured, ops, pins, rewrites_of, rewritten
 
-from narrowcast.errors import InputError
 from narrowcast.formats.onnx.rewrites import linearity
 from narrowcast.reasons import Why
 from narrowcast.results import Rewrite
@@ -113,7 +111,7 @@ STEPS += ["LayerNormalization({0}, gain, bias)", "Div({0}, positive)", "Div(gain
 
 def test_any_factors_on_a_random_graph_give_exactly_the_same_result():
     """A plan may hold any factors, so this covers whatever the choice of regions comes to."""
-    random, tried = np.random.default_rng(0), 0
+    random = np.random.default_rng(0)
     for seed in range(40):
         names, body = ["h", "positive"], "h = MatMul(x, W) e = Elu(h) positive = Add(e, two)"
         factors = []
@@ -122,10 +120,8 @@ def test_any_factors_on_a_random_graph_give_exactly_the_same_result():
             text = random.choice(STEPS).format(first, second)
             names.append(f"v{step}")
             body += f" v{step} = {text}"
-            if random.random() < 0.6 and not text.startswith(("Tanh", "Cast")):
+            takes_factor = not text.startswith(("Tanh", "Cast", "Div(positive, positive)"))
+            if random.random() < 0.6 and takes_factor:
                 factors.append(Rewrite("scale", names[-1], 2.0 ** -random.integers(1, 6)))
         model = model_of(f"{body} y = Sum({', '.join(names)})")
-        with suppress(InputError):  # a square, or a value over itself, takes no factor
-            assert_same(model, rewritten(model, replay=tuple(factors))[0], inputs(seed), 1e-6)
-            tried += 1
-    assert tried >= 25
+        assert_same(model, rewritten(model, replay=tuple(factors))[0], inputs(seed), 1e-6)
