@@ -1,4 +1,4 @@
-"""onnxruntime's real WebGPU provider. `.ci/webgpu` installs it, with a software driver."""
+"""onnxruntime's real WebGPU provider. `.ci/oracles` installs it, with a software driver."""
 
 from functools import cache
 
