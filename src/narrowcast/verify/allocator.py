@@ -34,6 +34,7 @@ CAUTION = 0.85  # the share of the margin's energy that a choice may use
 # The budget is in runs and not in seconds, so that the same input always gives the same result.
 FEWEST_RUNS, MOST_RUNS, WORK = 8, 32, 4e11  # the last in multiply-adds
 LOADING = 8  # calls on tiny inputs take as long as emitting and loading a plan
+PRECISION = 0.1  # of what the choice costs; less than this at stake is not worth a run
 SUSPECTS = 8
 
 
@@ -168,7 +169,9 @@ class _Allocator:
             self.progress(self.status, self.runs, end)
             _, price, spent = self._choose(units, CAUTION)
             stakes = {group: self._stake(group, price, spent) for group in groups}
-            if stakes[group := max(groups, key=stakes.__getitem__)] <= LEAST_COST:
+            if stakes[group := max(groups, key=stakes.__getitem__)] <= max(
+                LEAST_COST, PRECISION * spent
+            ):
                 break
             groups.remove(group)
             groups += self._divided(group, trial)
