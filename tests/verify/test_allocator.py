@@ -118,7 +118,7 @@ def test_an_error_that_no_option_removes_is_set_aside():
 @pytest.mark.parametrize("binding", [True, False])
 def test_nothing_is_spent_on_a_trial_that_no_plan_passes(binding):
     judge = Table({"x": 2, "n5": 3}, binding=binding)
-    assert (widened(judge, io="convert"), len(judge.plans)) == (set(), 2)
+    assert (widened(judge, io="convert"), len(judge.plans)) == (set(), 3)
 
 
 def test_each_weight_gets_the_narrowest_encoding_that_the_error_allows():

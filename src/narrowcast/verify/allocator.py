@@ -32,7 +32,7 @@ GROSS = 100  # larger errors, and infinite ones, count as this
 CAUTION = 0.85  # the share of the margin's energy that a choice may use
 
 # The budget is in runs and not in seconds, so that the same input always gives the same result.
-FEWEST_RUNS, MOST_RUNS, WORK = 8, 32, 4e11  # the last in multiply-adds
+FEWEST_RUNS, MOST_RUNS, WORK = 16, 32, 4e11  # the last in multiply-adds
 LOADING = 8  # calls on tiny inputs take as long as emitting and loading a plan
 PRECISION = 0.1  # of what the choice costs; less than this at stake is not worth a run
 SUSPECTS = 8
@@ -104,8 +104,9 @@ class _Allocator:
 
     def _floor(self, trial: Trial) -> float:
         """The error of the interface, and of what is forced or rewritten."""
-        if trial not in self.floors:
-            self.floors[trial] = self.judge.error(self.units.alone(()), [trial])
+        if trial not in self.floors:  # the first of these runs is needed anyway
+            small = self.judge.error(self.units.weights_alone(), [trial]) < AIM / 2
+            self.floors[trial] = 0 if small else self.judge.error(self.units.alone(()), [trial])
         return self.floors[trial]
 
     def _energy(self, plan: Plan, trial: Trial) -> float:
@@ -157,7 +158,9 @@ class _Allocator:
         self, units: list[Unit], energy: float, plan: Plan, trial: Trial, budget: int
     ) -> None:
         """Find out which of the units the plan's energy comes from."""
-        self.suspects = self._suspects(units, plan, trial)
+        # Where long sums round all along, the error jumps everywhere.
+        sudden = energy >= GROSS or all(unit.roundings == 1 for unit in units)
+        self.suspects = self._suspects(units, plan, trial) if sudden else set()
         self.guesses = _guesses(units, self.suspects)
         guessed = sum(self.guesses[u] * u.cost * self._share(u, self.levels) for u in units)
         unexplained = (energy - self._estimate(units, self.levels)) / guessed
@@ -201,7 +204,7 @@ class _Allocator:
         parts = [[u for u in group.units if (u in chosen) == side] for side in (True, False)]
         total, energies = self._estimate(group.units, {}), [self._alone(parts[0], trial)]
         # Errors may also cancel or saturate, so only a small one can be subtracted.
-        small = energies[0] < 0.6 * total
+        small = energies[0] < 0.8 * total
         energies.append(total - energies[0] if small else self._alone(parts[1], trial))
         low, high = sorted(e / sum(u.cost for u in p) for e, p in zip(energies, parts, strict=True))
         even = (group.even + 1) * (high < 2 * low)

@@ -25,7 +25,7 @@ class Variant(NamedTuple):
     ranges: Mapping[str, Range]  # by `Value.key`; empty if the model was not run
     rewrites: tuple[Rewrite, ...] = ()
     notes: Sequence[str] = ()
-    # Into how many parts the search may split each contraction, and the graph with some split
+    # Into how many parts the allocator may split each contraction, and the graph with some split
     parts: Callable[[], Mapping[str, int]] = dict
     split: Callable[[Mapping[str, int]], Variant] | None = None
 

@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from narrowcast.devices import DEVICES
+from narrowcast.devices.effects import Effect
 from narrowcast.ir.graph import Node, TypeVariable, Value
 from narrowcast.ir.traversal import is_float, repeats_a_weight, with_weights
 from narrowcast.numeric.encodings import Encoding
@@ -69,11 +70,15 @@ class Units:
         splits: Callable[[], Splits] = dict,
     ) -> None:
         self.start, self._sizes, self._complete, self._splits = start, sizes, complete, splits
+        self._device = DEVICES[start.policy.device]
 
     def plan(self, levels: Levels) -> Plan:
         options = ((unit, unit.options[level]) for unit, level in levels.items())
         splits = {_result(unit).key: option.parts for unit, option in options if option.parts > 1}
         return self._complete(_choices(levels), splits) if levels else self.start
+
+    def weights_alone(self) -> Plan:
+        return self.alone(unit for unit in self.all if unit.is_weight)
 
     def alone(self, narrow: Iterable[Unit]) -> Plan:
         """All other units at their widest, and no regard for Casts: a plan only to measure."""
@@ -115,15 +120,12 @@ class Units:
         roundings = 1.0
         if node:
             kind = node.op, *(v.shape for v in node.data if v.tensor)
-        if node and is_heavy(variable) and node.op in self._narrow_sums:
-            roundings = _terms(node, self._sizes) / 4
+        if node and is_heavy(variable) and Effect.SUM in self._device.effects(node):
+            roundings = (node.terms or _terms(node, self._sizes)) / 4
+            kind = kind, round(math.log2(roundings))
             if (parts := self._parts.get(node.outputs[0].key, 1)) > 1:
                 options.append(Option(first, 1 / parts + UNSPLITTABLE, SPLIT_COST, parts))
         return Unit([root], [*options, Option(last, 0, 1)], self._costs[root], kind, roundings)
-
-    @cached_property
-    def _narrow_sums(self) -> frozenset[str]:
-        return DEVICES[self.start.policy.device].narrow_sums
 
     @cached_property
     def _parts(self) -> Splits:
@@ -175,4 +177,4 @@ def _only_hands_on_a_weight(node: Node) -> bool:
 def _terms(product: Node, sizes: Sizes) -> float:
     """From the elements of its factors and its result: M*K, K*N and M*N."""
     first, second, made = (sizes.get(v, v.size) for v in (*product.data[:2], product.outputs[0]))
-    return math.sqrt(first * second / max(made, 1))
+    return math.sqrt(first * second / max(made, 1)) or 1

@@ -161,8 +161,8 @@ class _Attempt:
         start, judge = self.units.start, self.judge
         if plan.size - start.size < COSTLY:
             return None
-        weights_alone = self.units.alone(unit for unit in self.units.all if unit.is_weight)
-        error = judge.error(weights_alone, [t for t in trials if t.mode is RunMode.EMULATED])
+        emulated = [trial for trial in trials if trial.mode is RunMode.EMULATED]
+        error = judge.error(self.units.weights_alone(), emulated)
         if not 0 < (needed := max(error, MARGIN) * judge.scorer.tolerance / MARGIN**2) < 1:
             return None
         step = 10.0 ** math.floor(math.log10(needed))

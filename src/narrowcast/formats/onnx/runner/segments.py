@@ -1,6 +1,6 @@
 """Cutting the main graph where few values are live, so that it can run a piece at a time.
 
-Memory then holds one piece's weights, and a search reruns only what follows the piece it changed.
+Memory then holds one piece's weights, and a further plan reruns only what follows its changes.
 """
 
 from bisect import bisect
@@ -18,7 +18,7 @@ from narrowcast.ir.graph import Role, Value
 
 # A segment ends at about one of these.
 SEGMENT_BYTES, SEGMENT_NODES, SEGMENT_PRODUCTS = 96 << 20, 600, 24
-SEGMENTS = 8  # are enough for a search, however many products there are
+SEGMENTS = 8  # are enough for the allocator, however many products there are
 SEPARATE_INITIALIZERS = 4  # the first IR version in which they need not be inputs too
 # What NumPy can carry from one segment to the next.
 PASSABLE = frozenset(range(TensorProto.FLOAT, TensorProto.UINT64 + 1))
