@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from narrowcast.devices import CPU
+from narrowcast.numeric.encodings import SCALED
 from narrowcast.numeric.formats import BY_NAME
 from narrowcast.reasons import Why
 from narrowcast.report.text import counted, percent, size
@@ -79,6 +80,8 @@ def outcome(report: Report) -> tuple[Tone, str]:
         return "unsure" if decisions and not types else "plain", done.capitalize()
     if check.status == "skipped":
         return "unsure", f"Not verified: {done}{device}"
+    if loss := _loss(decisions, check):
+        return "unsure", f"Verified{device}, with a loss: {done}, which {loss}"
     stored = sum(map(_bytes, decisions))
     share = sum(_bytes(d) for d in decisions if d.converted) / stored if stored else 1
     if share < GOOD_SHARE:
@@ -98,6 +101,20 @@ def outcome(report: Report) -> tuple[Tone, str]:
             f"Verified{device}, but only {percent(share)} of the MatMul-like nodes are {types}",
         )
     return "good", f"Verified{device}: {done}"
+
+
+def _loss(decisions: list[Decision], check: Verification) -> str:
+    """What a float format of 8 or 4 bits did to the worst output, in plain words."""
+    types = {d.after for d in decisions if d.converted}
+    is_lossy = any(name in SCALED or name.startswith("float8") for name in types)
+    if not (is_lossy and check.outputs):
+        return ""
+    worst = max(check.outputs, key=lambda d: d.error / (d.allowed(check.tolerance or 0) or 1))
+    if worst.measure == "relative L2 error":
+        return f"changes {worst.name} by {percent(worst.error)}"
+    if worst.top1_agreement is not None:
+        return f"changes {percent(1 - worst.top1_agreement)} of the top choices"
+    return f"has an error of {worst.error:.2g} ({worst.measure})"
 
 
 def status(part: Report) -> str:

@@ -11,13 +11,13 @@ from narrowcast.planning.plan import as_it_is
 from narrowcast.results import Comparison, TracePoint
 from narrowcast.verify.judge import inner_errors, replay
 from narrowcast.verify.measures import worst_by_name
-from narrowcast.verify.runner import Call, RunMode, Runner
+from narrowcast.verify.runner import Call, GraphRunner, RunMode
 from narrowcast.verify.scoring import Scorer
 from narrowcast.verify.workloads.episodes import CannotRun, Result, Step
 from narrowcast.verify.workloads.workload import Workload, gather
 
 
-def compare(first: Runner, second: Runner, options: Options) -> Comparison:
+def compare(first: GraphRunner, second: GraphRunner, options: Options) -> Comparison:
     """`first` is the reference. Outputs are paired by name if they can be, and else in order."""
     checks, names = options.checks, _paired_outputs(first, second)
     try:
@@ -59,15 +59,15 @@ def compare(first: Runner, second: Runner, options: Options) -> Comparison:
     return result
 
 
-def _name(runner: Runner) -> object:
+def _name(runner: GraphRunner) -> object:
     return runner.path or "the model"
 
 
-def _outline(runner: Runner) -> list[tuple[int, int]]:
+def _outline(runner: GraphRunner) -> list[tuple[int, int]]:
     return [(len(each.scores), len(each.results)) for each in runner.selections]
 
 
-def _paired_outputs(first: Runner, second: Runner) -> dict[str, str]:
+def _paired_outputs(first: GraphRunner, second: GraphRunner) -> dict[str, str]:
     inputs = [sorted(one.name for one in side.inputs) for side in (first, second)]
     ours, theirs = ([port.value.name for port in side.graph.outputs] for side in (first, second))
     if inputs[0] != inputs[1]:
@@ -84,7 +84,7 @@ def _paired_outputs(first: Runner, second: Runner) -> dict[str, str]:
 
 
 def _trace(
-    first: Runner, second: Runner, workload: Workload, step: Step, followed: bool
+    first: GraphRunner, second: GraphRunner, workload: Workload, step: Step, followed: bool
 ) -> list[TracePoint]:
     """Inner values are paired by name."""
     call = Call(step.feeds, step.result if followed else None)

@@ -13,7 +13,7 @@ from narrowcast.verify.outcome import Outcome, Rewriter, Variant
 from narrowcast.verify.workloads.episodes import CannotRun
 
 if TYPE_CHECKING:
-    from narrowcast.verify.runner import Runner
+    from narrowcast.verify.runner import GraphRunner
 
 WAYS_OUT = "give --inputs, or use --weights-only, or --no-verify for the static rules alone"
 
@@ -21,7 +21,7 @@ WAYS_OUT = "give --inputs, or use --weights-only, or --no-verify for the static 
 def decide(
     graph: Graph,
     options: Options,
-    open_runner: Callable[[], Runner],
+    open_runner: Callable[[], GraphRunner],
     rewriter: Rewriter | None = None,
 ) -> Outcome:
     """Plan by the rules and by runs of the model. The outcome says whether to write the result."""

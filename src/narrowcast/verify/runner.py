@@ -60,8 +60,11 @@ class Call(NamedTuple):
 type Program = Callable[[Sequence[Call]], list[Result]]
 
 
-class Runner(Original, Protocol):
-    method: str  # how `RunMode.EMULATED` runs a model, for reports
+class Runner(Protocol):
+    """What the judge needs."""
+
+    @property
+    def graph(self) -> Graph: ...
 
     @property
     def selections(self) -> Sequence[Selection]: ...
@@ -70,11 +73,17 @@ class Runner(Original, Protocol):
     def output_kinds(self) -> Mapping[str, OutputKind]:
         """What the loader knows its outputs to be."""
 
-    def modes(self, plan: Plan) -> Sequence[RunMode]:
-        """Those that can run the plan here, `EMULATED` first."""
-
     def load(self, plan: Plan, mode: RunMode, *, sampled: bool = False) -> Program:
         """With `sampled`, results hold some elements of every inner value."""
+
+
+class GraphRunner(Runner, Original, Protocol):
+    """Of a model with nodes, whose workload is made from its graph."""
+
+    method: str  # how `RunMode.EMULATED` runs a model, for reports
+
+    def modes(self, plan: Plan) -> Sequence[RunMode]:
+        """Those that can run the plan here, `EMULATED` first."""
 
     def on_provider(self, plan: Plan, feeds: Feeds, before: Self) -> ProviderRun | None:
         """What the user's provider, if any, does with the plan and with the model `before`."""

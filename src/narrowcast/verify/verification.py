@@ -17,7 +17,7 @@ from narrowcast.results import TracePoint, TradeOff, Verification
 from narrowcast.verify.allocator import MARGIN, allocate
 from narrowcast.verify.judge import Judge
 from narrowcast.verify.outcome import Outcome, Rewriter, Variant
-from narrowcast.verify.runner import RunMode, Runner
+from narrowcast.verify.runner import GraphRunner, RunMode
 from narrowcast.verify.scoring import Scorer
 from narrowcast.verify.trials import Trial, lenient, trials_of
 from narrowcast.verify.units import Splits, Units
@@ -30,7 +30,7 @@ COSTLY = 0.05  # of the original's size; what a tolerance may cost before the re
 LENIENT = "The tolerance holds on the given inputs, but not on synthetic ones."
 
 
-def verified(graph: Graph, options: Options, runner: Runner, rewriter: Rewriter) -> Outcome:
+def verified(graph: Graph, options: Options, runner: GraphRunner, rewriter: Rewriter) -> Outcome:
     """The first attempt that gives the user what they asked for, or else the first refusal."""
     measurer = Measurer()
     with ThreadPoolExecutor(1) as thread:
@@ -47,7 +47,7 @@ def verified(graph: Graph, options: Options, runner: Runner, rewriter: Rewriter)
         variants.append(original)
     refused = []
     for variant in variants:
-        attempt = _Attempt(options, workload, judge, measurer, variant)
+        attempt = _Attempt(options, runner, workload, judge, measurer, variant)
         outcome = attempt.outcome(original, attempt.trials)
         if isinstance(outcome.refusal, NoGainError) and workload.given:
             outcome = attempt.outcome(original, lenient(attempt.trials), LENIENT)
@@ -84,13 +84,14 @@ class _Attempt:
     def __init__(
         self,
         options: Options,
+        runner: GraphRunner,
         workload: Workload,
         judge: Judge,
         measurer: Measurer,
         variant: Variant,
     ) -> None:
         self.options, self.workload, self.judge, self.variant = options, workload, judge, variant
-        self._measurer, planner = measurer, variant.planner(options, measurer)
+        self.runner, self._measurer, planner = runner, measurer, variant.planner(options, measurer)
         self._planners = {planner.graph: planner}
         self._split = cache(self._planner_with)
         self.units = Units(planner.plan(), planner.analysis.sizes, self._complete, variant.parts)
@@ -116,12 +117,12 @@ class _Attempt:
             return self._refused(outcome, trials)
         verification.trade_off = self._trade_off(plan, trials)
         feeds = worst.episode.steps[0].feeds
-        verification.provider = judge.runner.on_provider(plan, feeds, judge.runner)
+        verification.provider = self.runner.on_provider(plan, feeds, self.runner)
         return outcome.if_it_gains()
 
     def _trials(self, judge: Judge) -> list[Trial]:
         tolerance = None if judge.scorer.measure else judge.scorer.tolerance
-        return trials_of(self.workload, judge.runner.modes(self.units.start), tolerance)
+        return trials_of(self.workload, self.runner.modes(self.units.start), tolerance)
 
     def _allocated(self, judge: Judge, trials: list[Trial]) -> Plan:
         if self.options.policy.overrides.plan is not None:

@@ -6,15 +6,11 @@ from pathlib import Path
 
 from narrowcast.errors import NoGainError, ToleranceError, UsageError
 from narrowcast.formats.checkpoints import kinds
-from narrowcast.formats.checkpoints.checkpoint import (
-    FolderConversion,
-    Result,
-    convert_models,
-    prepared,
-)
+from narrowcast.formats.checkpoints.checkpoint import FolderConversion
 from narrowcast.formats.checkpoints.contents import SAFETENSORS
 from narrowcast.formats.checkpoints.folder import Name, Shard, ShardedModel, read_folder
 from narrowcast.formats.checkpoints.layout import Layout
+from narrowcast.formats.checkpoints.models import Result, convert_models, prepared
 from narrowcast.numeric.formats import FLOAT16, Format
 from narrowcast.options import Checks, Options
 from narrowcast.planning.representability import ALMOST_NOTHING

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from narrowcast.errors import InputError, RangeError, UsageError
 from narrowcast.formats.checkpoints import kinds, npy, roles, stored_tensors
 from narrowcast.formats.checkpoints.contents import FOREIGN, NPY, RAW, Contents
+from narrowcast.formats.checkpoints.in_memory import array_of, dtype_of, tensor_of
 from narrowcast.formats.checkpoints.layout import Layout
-from narrowcast.formats.checkpoints.states import array_of, dtype_of, tensor_of
 from narrowcast.numeric.formats import Format, format_of
 from narrowcast.numeric.modes import Mode, Overflow, Rounding
 from narrowcast.options import Options, Policy, TensorOptions, parse_targets

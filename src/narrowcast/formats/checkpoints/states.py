@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 
 from narrowcast.errors import InputError, UsageError
-from narrowcast.formats.checkpoints import conclude, kinds, npy, refuse_checks
-from narrowcast.formats.checkpoints.checkpoint import convert_models, prepared
-from narrowcast.formats.checkpoints.contents import FOR_PYTORCH, FOREIGN, Contents
+from narrowcast.formats.checkpoints import conclude, kinds, refuse_checks
+from narrowcast.formats.checkpoints.contents import FOR_PYTORCH, Contents
 from narrowcast.formats.checkpoints.folder import Name, Shard, ShardedModel
-from narrowcast.numeric.operands import as_array, is_torch, to_torch
+from narrowcast.formats.checkpoints.in_memory import array_of, tensor_of, torch_of
+from narrowcast.formats.checkpoints.models import convert_models, prepared
+from narrowcast.numeric.operands import is_torch
 from narrowcast.options import Options
 from narrowcast.planning.weights import listed
 from narrowcast.results import Report
 from narrowcast.storage.output import staged
-from narrowcast.storage.pieces import Converted, fill, size_of
-from narrowcast.storage.tensor import Array, Tensor
+from narrowcast.storage.pieces import Converted, size_of
+from narrowcast.storage.tensor import Tensor
 
 TITLE = Path("the state dict")  # stands for a file's path in messages
 MAX_NESTING = 100
@@ -70,40 +71,6 @@ def tensors(state: State) -> list[Tensor]:
             f"{TITLE} holds no NumPy array or torch tensor; pass the model's state_dict()"
         )
     return found
-
-
-def tensor_of(name: str, values: Any) -> Tensor:
-    array = as_array(values.cpu() if is_torch(values) else values)
-    array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
-    known, type_name = npy.type_of(array.dtype)
-    if type_name == FOREIGN or not isinstance(name, str):
-        raise UsageError(f"{name!r} must be a text name for an array of numbers, not of objects")
-    return Tensor(name, known, array.shape, array.reshape(-1).view(np.uint8).data, type_name)
-
-
-def dtype_of(piece: Tensor | Converted) -> np.dtype[Any]:
-    if isinstance(piece, Converted):
-        return piece.target.dtype
-    if piece.format:
-        return piece.format.dtype
-    if (descr := npy.descr_of(piece.type_name)) is None:
-        raise InputError(
-            f"tensor {piece.name!r} is {piece.type_name}, which NumPy lacks; use name="
-        )
-    return np.lib.format.descr_to_dtype(descr)
-
-
-def array_of(piece: Tensor | Converted) -> Array:
-    if isinstance(piece, Converted):
-        return piece.read()
-    return fill(np.empty(piece.shape, dtype_of(piece)), piece)
-
-
-def torch_of(piece: Tensor | Converted) -> Any:
-    import torch
-
-    format = piece.target if isinstance(piece, Converted) else piece.format
-    return to_torch(array_of(piece), format) if format else torch.from_numpy(array_of(piece))
 
 
 def _rebuilt(

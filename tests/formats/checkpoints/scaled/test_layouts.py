@@ -162,3 +162,10 @@ def test_descriptions_are_dropped():
     metadata = {"format": "pt", "_quantization_metadata": "{}"}
     config = described(quant_method="fp8") | {"quantization_config": {}, "layers": 2}
     assert plain(config, metadata) == ({"text_config": {}, "layers": 2}, {"format": "pt"})
+
+
+@pytest.mark.parametrize("scale", [np.float32(np.nan), np.float32(np.inf), np.uint8(255)])
+def test_scales_that_are_no_numbers_are_refused(scale):
+    found = read({"a.weight": codes(4, 32), "a.weight_scale": np.full((4, 1), scale)})
+    with pytest.raises(InputError, match=r"'a\.weight_scale' hold NaN"):
+        found["a.weight"].read()

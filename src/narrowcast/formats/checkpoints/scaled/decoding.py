@@ -7,6 +7,7 @@ from itertools import product
 
 import numpy as np
 
+from narrowcast.errors import InputError
 from narrowcast.numeric.encodings import Encoding
 from narrowcast.numeric.formats import FLOAT32, Format
 from narrowcast.numeric.scaling import decode_scales, dequantize
@@ -73,6 +74,11 @@ class Decoded(_Rows):
         with np.errstate(all="ignore"):
             scales = scales[:, first // width : -(-stop // width)] * np.float32(self.factor)
             scales /= np.float32(self.divisor)
+        if not np.isfinite(scales).all():
+            raise InputError(
+                f"the scales {self.scales.name!r} hold NaN or infinity; "
+                "download the checkpoint again, or start from the unquantized model"
+            )
 
         bits = self.format.bits
         codes = _rows(space, self.origin, row, count, columns * bits // 8)
