@@ -43,6 +43,25 @@ class Rewrite(Struct, frozen=True):
     subject: str  # the name of the value that it is anchored at
     figure: float | None = None  # such as a scale
 
+    @property
+    def phrase(self) -> str:
+        """What it does, for a reader who does not know the kinds."""
+        return next((text for text, kinds in _REWRITES.items() if self.kind in kinds), self.kind)
+
+
+_REWRITES = {
+    "attention masks brought into range": ("clamped mask", "selected mask", "shifted mask"),
+    "attention masks that hide nothing removed": ("empty mask",),
+    "normalizations merged into one operator": ("LayerNormalization", "RMSNormalization"),
+    "GELUs merged into one operator": ("Gelu",),
+    "needless reads of a normalization's values removed": ("isolated norm",),
+    "normalizations given a smaller input to square": ("norm",),
+    "large values scaled down by a power of two": ("scale",),
+    "long sums split into parts": ("split",),
+    "arithmetic on shapes simplified": ("fixed shape", "size before transpose"),
+    "opset raised": ("opset",),
+}
+
 
 class Difference(Struct, frozen=True):
     """How far one output or tensor is from its reference."""

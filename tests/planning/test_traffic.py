@@ -13,11 +13,21 @@ def test_nodes_and_casts_count_and_views_and_weights_do_not():
     policy = policy_of()
     graph = described(dense(body), policy).graph
     sizes = dict.fromkeys(graph.values(), 100)
-    assert traffic(as_it_is(graph), sizes) == 3 * 800
+    assert traffic(as_it_is(graph), sizes) == 2 * 800
     assert traffic(Planner(Analysis(graph, policy)).plan(), sizes) == 2 * 400 + 2 * 600
     moved = {variable.name: count for variable, count in variable_traffic(graph, sizes).items()}
     assert (moved["h_node"], moved["y_node"]) == (800, 800)
     assert not {"t_node", "f_node"} & moved.keys()
+
+
+def test_a_fused_pattern_counts_as_one_kernel_unless_a_cast_breaks_it():
+    body = "h = Relu(x) s = Sigmoid(h) y = Mul(h, s)"
+    graph = described(dense(body), policy_of()).graph
+    sizes, plan = dict.fromkeys(graph.values(), 100), as_it_is(graph)
+    assert traffic(plan, sizes) == sum(variable_traffic(graph, sizes).values()) == 2 * 800
+    policy = policy_of(force=("s_node",), keep=("y_node", "h_node"))
+    broken = Planner(Analysis(described(dense(body), policy).graph, policy)).plan()
+    assert traffic(broken, dict.fromkeys(broken.graph.values(), 100)) == 800 + 400 + 1200 + 2 * 600
 
 
 def test_a_large_last_product_stays_wide_only_for_many_tokens():

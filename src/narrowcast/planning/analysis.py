@@ -22,7 +22,7 @@ from narrowcast.ir.traversal import (
 from narrowcast.numeric.formats import Format
 from narrowcast.numeric.stats import RoundingStats
 from narrowcast.options import Policy
-from narrowcast.planning.patterns import saturating
+from narrowcast.planning.patterns import norms, saturating
 from narrowcast.planning.representability import why_unrepresentable
 from narrowcast.reasons import Reason, Why
 from narrowcast.storage.progress import Progress, silent
@@ -51,7 +51,13 @@ def is_half(variable: TypeVariable | None) -> bool:
 
 
 def pin_node(node: Node, why: Why) -> Iterator[Pin]:
-    return ((variable, Reason(why)) for variable in node.variables if is_half(variable))
+    return ((v, Reason(why)) for v in node.variables if is_half(v) and not is_safe(node))
+
+
+def is_safe(node: Node) -> bool:
+    """Whether a rewrite has made all the floats that the node reads and writes fit 16 bits."""
+    floats = [value for value in (*node.data, *node.outputs) if is_float(value)]
+    return bool(floats) and all(value.safe for value in floats)
 
 
 def pin_with_weights(nodes: Iterable[Node], why: Why) -> Iterator[Pin]:
@@ -124,6 +130,12 @@ class Analysis:
 
     def size(self, value: Value) -> int:
         return self.sizes.get(value, value.size)
+
+    @cached_property
+    def centering(self) -> dict[Node, Value]:
+        """The means that spelled-out normalizations take off their inputs, with their variances."""
+        found = norms(self.graph)
+        return {mean: norm.means[0].outputs[0] for norm in found for mean in norm.means[1:]}
 
     @cached_property
     def feedback(self) -> dict[Value, Value]:

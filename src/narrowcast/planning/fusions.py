@@ -1,25 +1,28 @@
-"""Patterns that onnxruntime runs as one kernel, unless a Cast comes between their nodes."""
+"""Patterns that onnxruntime runs as one kernel, and where a Cast may stand in them.
+
+A Cast anywhere else breaks the pattern up, so the nodes between such places share one format.
+"""
 
 from collections.abc import Iterator, Mapping
+from weakref import WeakKeyDictionary
 
-from narrowcast.ir.graph import Graph, Node, TypeVariable, Value
+from narrowcast.ir.graph import Graph, Node, Role, TypeVariable, Value
 from narrowcast.planning.analysis import is_half
-from narrowcast.planning.patterns import gelus, norms, readers, sole_reader
+from narrowcast.planning.patterns import Norm, gelus, norms, readers, sole_reader, uncast
 from narrowcast.planning.plan import is_heavy
-from narrowcast.planning.traffic import constants
 from narrowcast.reasons import Reason, Why
 
 FOLDED = ("BatchNormalization", "Add", "Mul")  # into a Conv's weights, if theirs are constant
 ACTIVATIONS = ("Relu", "Clip", "LeakyRelu", "HardSigmoid", "Sigmoid", "Tanh")
 
+type Kernel = list[list[Node]]  # its nodes, in groups that must each have one format
+
+_MATCHED: WeakKeyDictionary[Graph, list[Kernel]] = WeakKeyDictionary()  # a search asks many times
+
 
 class Fusions:
     def __init__(self, graph: Graph) -> None:
-        self._groups = [
-            [v for node in nodes for v in node.variables if is_half(v) and _is_data(v, node)]
-            for nodes in _patterns(graph)
-            if len(nodes) > 1
-        ]
+        self._groups = [data_types(nodes) for kernel in kernels(graph) for nodes in kernel]
 
     def followers(
         self, pins: Mapping[TypeVariable, Reason], hard_pins: Mapping[TypeVariable, Reason]
@@ -38,44 +41,71 @@ class Fusions:
         return found
 
 
-def _is_data(variable: TypeVariable, node: Node) -> bool:
-    """Whether it is the type of the result, and not just that of an exponent or a statistic."""
-    return variable is node.outputs[0].variable
+def data_types(nodes: list[Node]) -> list[TypeVariable]:
+    """The types of the nodes' results, and not those of an exponent or a statistic."""
+    variables = (node.outputs[0].variable for node in nodes)
+    return [variable for variable in variables if variable and is_half(variable)]
 
 
-def _patterns(graph: Graph) -> Iterator[list[Node]]:
-    constant = constants(graph)
-    for norm in norms(graph):
-        if affine := norm.affine(constant):  # it is fused only with its gain
-            yield norm.nodes + affine[: 1 + norm.centered]
-    yield from (gelu.nodes for gelu in gelus(graph))
+def constants(graph: Graph) -> set[Value]:
+    """The stored tensors, and what a runtime computes from them once, as it loads the model."""
+    found = set(graph.stored)
     for node in graph.nodes:
-        if node.op == "Conv" and constant.issuperset(node.data[1:]):
-            yield _after_conv(node, constant)
-        elif node.op == "MatMul" and node.outputs:
-            yield _after_matmul(node, constant)
-        elif node.op == "Sigmoid" and node.data and node.outputs:  # x * Sigmoid(x)
-            product = sole_reader(node.outputs[0], "Mul")
-            yield [node, product] if product and product in readers(node.data[0]) else []
+        if node.inputs and all(port.value in found for port in node.inputs):
+            found.update(node.outputs)
+    return found
+
+
+def kernels(graph: Graph) -> list[Kernel]:
+    if graph not in _MATCHED:
+        _MATCHED[graph] = list(_match(graph))
+    return _MATCHED[graph]
+
+
+def _match(graph: Graph) -> Iterator[Kernel]:
+    constant = constants(graph)
+    yield from (_norm(norm, constant) for norm in norms(graph) if norm.affine(constant))
+    yield from ([gelu.nodes] for gelu in gelus(graph))
+    for node in graph.nodes:
+        if node.data and node.outputs and len(nodes := _around(node, constant)) > 1:
+            yield [nodes]
+
+
+def _norm(norm: Norm, constant: set[Value]) -> Kernel:
+    """It is fused only with its gain. The residual sum in front joins it, as a Skip norm."""
+    ends = _residual(norm.x, constant) + norm.affine(constant)[: 1 + norm.centered]
+    if not norm.centered:
+        return [norm.nodes + ends]
+    # As under PyTorch's autocast, a Cast may follow the Sub, and another may precede the gain.
+    centering = [n for n in norm.nodes if n in norm.means[1:] or n.role is Role.SUBTRACT]
+    return [[node for node in norm.nodes if node not in centering], centering + ends]
+
+
+def _residual(x: Value, constant: set[Value]) -> list[Node]:
+    add = uncast(x).node
+    return [add] if add and add.op == "Add" and constant.isdisjoint(add.data) else []
+
+
+def _around(node: Node, constant: set[Value]) -> list[Node]:
+    """The nodes of the kernel that this node is the core of."""
+    result, nodes = node.outputs[0], [node]
+    if node.op == "Conv" and constant.issuperset(node.data[1:]):
+        while nodes[-1].op not in ACTIVATIONS and (
+            after := _folds(nodes[-1].outputs[0], constant, *FOLDED, *ACTIVATIONS)
+        ):
+            nodes.append(after)
+    elif node.op == "MatMul":  # with a bias it becomes a Gemm, if it has two axes or a fixed shape
+        fixed = result.shape is not None and (len(result.shape) == 2 or None not in result.shape)
+        if fixed and (bias := _folds(result, constant, "Add", "BatchNormalization")):
+            nodes.append(bias)
+    elif node.op == "Sigmoid":  # x * Sigmoid(x)
+        if (product := sole_reader(result, "Mul")) and product in readers(node.data[0]):
+            nodes.append(product)
+    elif node.op in ("LayerNormalization", "SimplifiedLayerNormalization"):
+        nodes += _residual(node.data[0], constant)
+    return nodes
 
 
 def _folds(value: Value, constant: set[Value], *ops: str) -> Node | None:
     node = sole_reader(value, *ops)
     return node if node and sum(v not in constant for v in node.data) == 1 else None
-
-
-def _after_conv(conv: Node, constant: set[Value]) -> list[Node]:
-    nodes = [conv]
-    while conv.outputs and (node := _folds(nodes[-1].outputs[0], constant, *FOLDED, *ACTIVATIONS)):
-        nodes.append(node)
-        if node.op in ACTIVATIONS:
-            break
-    return nodes
-
-
-def _after_matmul(matmul: Node, constant: set[Value]) -> list[Node]:
-    """With a bias it becomes a Gemm, if it has two axes or a fixed shape."""
-    shape = matmul.outputs[0].shape
-    node = _folds(matmul.outputs[0], constant, "Add", "BatchNormalization")
-    fixed = shape is not None and (len(shape) == 2 or None not in shape)
-    return [matmul, node] if node and fixed else []

@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 from narrowcast.ir.graph import Graph, Role, TypeVariable, Value
 from narrowcast.ir.traversal import is_float, touching
+from narrowcast.planning.fusions import data_types, kernels
 from narrowcast.planning.traffic import Sizes, variable_traffic
 
 UNCUTTABLE = 1 << 80
+BROKEN_FUSION = 1 << 60  # more than any traffic
 
 
 class Net(NamedTuple):
@@ -27,7 +29,7 @@ class Net(NamedTuple):
 class Solver:
     def __init__(self, graph: Graph, sizes: Sizes) -> None:
         self.graph, self.sizes = graph, sizes
-        self._nets = [*self._savings(), *self._added_casts(), *self._own_casts()]
+        self._nets = [*self._savings(), *self._added_casts(), *self._own_casts(), *self._fusions()]
 
     def wide(self, decided: Mapping[TypeVariable, bool]) -> set[TypeVariable]:
         """The undecided roots that should stay wide. In `decided`, True means to convert."""
@@ -57,6 +59,12 @@ class Solver:
                 yield Net(ends, self._cast_cost(after, variable))
             elif variable and variable.target in (before.format, after.format) and len(ends) == 1:
                 yield Net(ends, self._cast_cost(after, variable), narrow=True)
+
+    def _fusions(self) -> Iterator[Net]:
+        """No saving is worth a Cast that breaks up a fused kernel."""
+        for kernel in kernels(self.graph):
+            for nodes in kernel:
+                yield Net(tuple(variable.root for variable in data_types(nodes)), BROKEN_FUSION)
 
     def _cast_cost(self, value: Value, variable: TypeVariable) -> int:
         """Integer tensors are small, so for them it is the number of Casts that counts."""

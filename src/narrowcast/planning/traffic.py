@@ -1,74 +1,79 @@
 """The bytes of activations that one call of a model moves, which bounds its speed on most devices.
 
-Each node reads its float inputs and writes its float outputs once, as in a runtime that fuses
-nothing. Weights, nodes that read only constants, and nodes that only rename a buffer are free.
+They are counted on the graph that onnxruntime runs. Each kernel reads its float inputs and writes
+its float outputs once, and a fused pattern is one kernel. Weights, nodes that read only constants,
+nodes that only rename a buffer, and Casts that change nothing are free.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
-from narrowcast.ir.graph import Graph, Node, Role, TypeVariable, Value
+from narrowcast.ir.graph import Graph, Node, Port, Role, TypeVariable, Value
 from narrowcast.ir.traversal import VIEWS, is_float
+from narrowcast.planning.fusions import Kernel, constants, data_types, kernels
+from narrowcast.planning.patterns import readers, uncast
 from narrowcast.planning.plan import Plan
 
-type Sizes = Mapping[
-    Value, int
-]  # elements at realistic sizes; `Value.size` stands in for the missing
+# Elements at realistic sizes. `Value.size` stands in for the missing.
+type Sizes = Mapping[Value, int]
 
 
 def traffic(plan: Plan, sizes: Sizes) -> int:
-    """With the Casts that the plan adds, and without those of the model that it makes needless."""
-    graph, total = plan.graph, 0
-    constant = constants(graph)
-    for node in _moving(graph, constant):
-        if node.role is not Role.CAST:
-            ends = [(port.value, plan.consumed(port)) for port in node.inputs]
-        elif node.data and node.outputs and not _is_dropped(plan, node):
-            ends = [(node.data[0], plan.produced(node.data[0]))]
-        else:
-            continue
-        ends += [(value, plan.produced(value)) for value in node.outputs]
-        total += sum(
-            sizes.get(value, value.size) * format.itemsize
-            for value, format in ends
-            if format and format.is_float and value not in constant
-        )
-    for value in graph.values():
-        if is_float(value) and value not in constant and (made := plan.produced(value)):
-            others = {plan.consumed(port) for port in value.uses} - {made}
-            widths = sum(made.itemsize + format.itemsize for format in others if format)
-            total += sizes.get(value, value.size) * widths
+    """With the Casts that the plan adds, and without the fusions that they break up."""
+    whole = (k for k in kernels(plan.graph) if all(_agree(plan, nodes) for nodes in k))
+    run, total = _Run(plan.graph, whole), 0
+    for value, port in run.accesses():
+        format = plan.consumed(port) if port else plan.produced(value)
+        total += sizes.get(value, value.size) * (format.itemsize if format else 0)
+    for value in filter(run.is_buffer, plan.graph.values()):
+        made = plan.produced(value)
+        casts = (p.node for p in value.uses if p.node and p.node.role is Role.CAST)
+        own = [plan.produced(result) for node in casts for result in node.outputs]
+        for format in {*own, *map(plan.consumed, value.uses)} - {made}:
+            widths = (end.itemsize for end in (made, format) if end and end.is_float)
+            total += sizes.get(value, value.size) * sum(widths)
     return total
 
 
 def variable_traffic(graph: Graph, sizes: Sizes) -> dict[TypeVariable, int]:
     """The bytes that each type variable of a node moves in its source format."""
     moved: Counter[TypeVariable] = Counter()
-    constant = constants(graph)
-    for node in _moving(graph, constant):
-        ends = [(port.value, port.variable) for port in node.inputs]
-        for value, variable in (*ends, *((value, value.variable) for value in node.outputs)):
-            if variable and variable.source.is_float and value not in constant:
-                moved[variable] += sizes.get(value, value.size) * variable.source.itemsize
+    for value, port in _Run(graph, kernels(graph)).accesses():
+        if variable := port.variable if port else value.variable:
+            moved[variable] += sizes.get(value, value.size) * variable.source.itemsize
     return dict(moved)
 
 
-def constants(graph: Graph) -> set[Value]:
-    """The stored tensors, and what a runtime computes from them once, as it loads the model."""
-    found = set(graph.stored)
-    for node in graph.nodes:
-        if node.inputs and all(port.value in found for port in node.inputs):
-            found.update(node.outputs)
-    return found
+def _agree(plan: Plan, nodes: list[Node]) -> bool:
+    return len(set(map(plan.converts, data_types(nodes)))) < 2
 
 
-def _moving(graph: Graph, constant: set[Value]) -> Iterator[Node]:
-    for node in graph.nodes:
-        if node.operation not in VIEWS and not (node.outputs and node.outputs[0] in constant):
-            yield node
+class _Run:
+    """A graph in which the given patterns are fused."""
 
+    def __init__(self, graph: Graph, fused: Iterable[Kernel]) -> None:
+        self.graph, self.constant = graph, constants(graph)
+        # Each node of a pattern stands for the pattern by its first node.
+        self.first = {node: k[0][0] for k in fused for nodes in k for node in nodes}
 
-def _is_dropped(plan: Plan, cast: Node) -> bool:
-    before, after = cast.data[0], cast.outputs[0]
-    changed = plan.converts(before.variable) or plan.converts(after.variable)
-    return changed and plan.produced(before) is plan.produced(after)
+    def is_buffer(self, value: Value) -> bool:
+        """Whether the value is an activation that reaches memory."""
+        kernel = self.first.get(maker) if (maker := uncast(value).node) else None
+        inner = kernel and all(node and self.first.get(node) is kernel for node in readers(value))
+        return not inner and value not in self.constant
+
+    def accesses(self) -> Iterator[tuple[Value, Port | None]]:
+        """Each read of floats with its port, and each write. Casts are left out."""
+        held: set[tuple[Node, Value]] = set()  # what a kernel has read or made already
+        for node in self.graph.nodes:
+            if node.operation in VIEWS or node.role is Role.CAST:
+                continue
+            ends: list[tuple[Value, Port | None]] = [(port.value, port) for port in node.inputs]
+            for value, port in (*ends, *((value, None) for value in node.outputs)):
+                if (
+                    is_float(value)
+                    and (key := (self.first.get(node, node), uncast(value))) not in held
+                ):
+                    held.add(key)
+                    if self.is_buffer(value):
+                        yield value, port

@@ -14,8 +14,9 @@ from narrowcast.devices.effects import Effect
 from narrowcast.ir.graph import Node, TypeVariable, Value
 from narrowcast.ir.traversal import is_float, repeats_a_weight, with_weights
 from narrowcast.numeric.encodings import Encoding
+from narrowcast.planning.fusions import constants
 from narrowcast.planning.plan import Choice, Choices, Plan, is_heavy
-from narrowcast.planning.traffic import Sizes, constants
+from narrowcast.planning.traffic import Sizes
 from narrowcast.reasons import Reason, Why
 
 REASON = Reason(Why.TOLERANCE)

@@ -190,12 +190,14 @@ def _is_long_sum(analysis: Analysis, node: Node) -> bool:
 
     For a mean the whole sum and the count must fit too, as kernels round both before they divide.
     """
+    sums_wide = node.schema and Effect.SUM not in analysis.device.effects(node)
+    if sums_wide and node in analysis.centering:
+        return False  # runtimes fuse it into a norm, as `fusions` has it
     if node.terms is None or node.terms <= LONG_SUM:
         return node.terms is None
     seen = analysis.ranges.get(node.outputs[0])
     count = node.terms if node.role is Role.MEAN else 1
     fits = seen and max(seen.peak * seen.headroom, 1) * count <= FLOAT16.max
-    sums_wide = node.schema and Effect.SUM not in analysis.device.effects(node)
     return not (fits and sums_wide and analysis.origin[node.data[0]] is Origin.ACTIVATION)
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from narrowcast.ir.graph import Operation, Role
 from narrowcast.ir.traversal import VIEWS
 from narrowcast.planning.analysis import Analysis, Pin, pin_node
+from narrowcast.planning.fusions import constants
 from narrowcast.planning.patterns import is_idle_cast
-from narrowcast.planning.traffic import constants
 from narrowcast.reasons import Why
 
 FEWEST_PRODUCTS = 20  # in a smaller model, one product is much of the work

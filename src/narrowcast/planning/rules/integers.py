@@ -2,18 +2,24 @@
 
 import math
 from collections.abc import Iterator
-from itertools import product
 
 from narrowcast.ir.graph import Node, Port, Role, TypeVariable, Use, Value
 from narrowcast.ir.traversal import CARRIERS, is_float
 from narrowcast.numeric.formats import Format
 from narrowcast.planning.analysis import Analysis, Pin
-from narrowcast.planning.bounds import Interval
+from narrowcast.planning.bounds import (
+    ANY,
+    BOOLEAN,
+    LONGEST_AXIS,
+    Interval,
+    Numbers,
+    between,
+    hull,
+    propagate,
+)
 from narrowcast.planning.representability import why_unrepresentable
 from narrowcast.reasons import Reason, Why
 
-UNKNOWN: Interval = (-math.inf, math.inf)
-LONGEST_AXIS = 2**28
 # On whole numbers that fit, these give the same result in floating point.
 SAME_IN_FLOAT = CARRIERS | {
     *(Role.ADD, Role.SUBTRACT, Role.MULTIPLY, Role.SIGN, Role.SUM, Role.RANGE),
@@ -36,7 +42,7 @@ class Integers:
         self.variables = [
             variable for variable in self.graph.variables if not variable.source.is_float
         ]
-        self.intervals: dict[Value, Interval] = {}
+        self.bounds: dict[Value, Numbers] = {}
         self.wide: set[Value] = set()  # not just unknown: made from numbers that do not fit
         self.indices: set[Value] = set()  # valid only if they fit, whatever their interval
         self.ends: set[Value] = set()  # constants that may saturate: every reader clamps them
@@ -83,7 +89,7 @@ class Integers:
 
     def _fits(self, value: Value, target: Format | None = None) -> bool:
         target = target or self.analysis.policy.target_of(value.format) or value.format
-        low, high = self.intervals.get(value, UNKNOWN)
+        low, high = hull(self.bounds.get(value, ANY))
         return (
             target is not None and exact_range(target)[0] <= low <= high <= exact_range(target)[1]
         )
@@ -109,16 +115,16 @@ class Integers:
 
     def _forward(self) -> None:
         for value, stats in self.analysis.stats.items():
-            if not is_float(value):
-                self.intervals[value] = stats.lowest, stats.highest
+            if not is_float(value):  # with zero, which a sparse tensor does not store
+                self.bounds[value] = between(min(stats.lowest, 0), max(stats.highest, 0))
                 self.wide.update([] if self._fits(value) else [value])
         for value in self.graph.inputs:
             if value.variable and not is_float(value) and self.analysis.policy.io == "convert":
-                self.intervals[value] = exact_range(value.variable.target)
+                self.bounds[value] = between(*exact_range(value.variable.target))
         for node in self.graph.nodes:
             for value in node.outputs:
                 if value.format and not value.format.is_float:
-                    self.intervals[value] = self._interval(node, value)
+                    self.bounds[value] = self._bounds(node, value)
                     if not self._fits(value) and any(v in self.wide for v in node.data):
                         self.wide.add(value)
 
@@ -138,21 +144,15 @@ class Integers:
             if roomy and value in self.analysis.constant and all(clamped):
                 self.ends.add(value)
 
-    def _interval(self, node: Node, output: Value) -> Interval:
-        if node.role is Role.SHAPE or (node.role is Role.RANK and not self._is_score(node, output)):
+    def _bounds(self, node: Node, output: Value) -> Numbers:
+        is_score = len(node.outputs) > 1 and output is node.outputs[0]  # TopK's values
+        if node.role is Role.SHAPE or (node.role is Role.RANK and not is_score):
             shape = node.data[0].shape if node.data else None
-            known = shape is not None and None not in shape
-            return 0, math.prod(size or 1 for size in shape or ()) if known else LONGEST_AXIS
-        spans = [self.intervals.get(value) or _type_range(value) for value in node.data]
-        if node.role is Role.CAST and node.data[0].boolean:
-            return 0, 1
-        low, high = _combine(node, spans) if spans else UNKNOWN
-        least, most = _type_range(output)
-        return (low, high) if least <= low and high <= most else (least, most)
-
-    @staticmethod
-    def _is_score(node: Node, output: Value) -> bool:
-        return len(node.outputs) > 1 and output is node.outputs[0]
+            if shape is None or None in shape:
+                return between(0, LONGEST_AXIS)
+            return between(0, math.prod(size or 1 for size in shape))
+        numbers = propagate(output, [self.bounds.get(v) or _type_range(v) for v in node.data])
+        return _type_range(output) if numbers == ANY else numbers
 
 
 def _is_fixed(port: Port) -> bool:
@@ -166,34 +166,7 @@ def _moves_into(port: Port, values: set[Value], role: Role | None) -> bool:
     return all(value in values for value in node.outputs)
 
 
-def _type_range(value: Value) -> Interval:
-    return (value.format.min, value.format.max) if value.format and not is_float(value) else UNKNOWN
-
-
-def _combine(node: Node, spans: list[Interval]) -> Interval:
-    lows, highs = zip(*spans, strict=True)
-    peak = max(-min(lows), max(highs))
-    match node.role:
-        case Role.MOVE | Role.LOOKUP | Role.CAST | Role.CLIP | Role.RANK | Role.RANGE:
-            return min(*lows, 0), max(*highs, 0)  # padding adds zeros
-        case Role.ADD:
-            return sum(lows), sum(highs)
-        case Role.SUBTRACT:
-            return lows[0] - highs[1], highs[0] - lows[1]
-        case Role.MULTIPLY if peak < math.inf:
-            corners = [a * b for a, b in product(spans[0], spans[1])]
-            return min(corners), max(corners)
-        case Role.DIVIDE:
-            return (0, highs[0]) if min(lows) >= 0 else (-peak, peak)
-        case Role.MODULO:
-            return -max(-lows[1], highs[1]), max(-lows[1], highs[1])
-        case Role.SIGN:
-            return -peak, peak
-        case Role.MINIMUM:
-            return min(lows), min(highs)
-        case Role.MAXIMUM:
-            return max(lows), max(highs)
-        case Role.SUM:
-            terms = node.terms or LONGEST_AXIS
-            return min(lows[0], 0) * terms, max(highs[0], 0) * terms
-    return UNKNOWN
+def _type_range(value: Value) -> Numbers:
+    if value.format and not value.format.is_float:
+        return between(value.format.min, value.format.max)
+    return BOOLEAN if value.boolean else ANY

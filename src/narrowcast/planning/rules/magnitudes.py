@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from narrowcast.ir.graph import Node, Role, Value
 from narrowcast.ir.traversal import NORMALIZERS, SCALING, SHIFTING, is_float
 from narrowcast.numeric.formats import Format
-from narrowcast.planning.analysis import BOUNDING, Analysis, Pin
+from narrowcast.planning.analysis import BOUNDING, Analysis, Pin, is_safe
 from narrowcast.reasons import Reason, Why
 
 ACTIVATION_SPREAD = 64  # how far from 1 ordinary activations are taken to lie
@@ -41,7 +41,7 @@ class _Magnitudes:
 
     def visit(self, node: Node) -> Iterator[Pin]:
         variables = [variable for variable in node.variables if variable.source.is_float]
-        if not variables or node.role is Role.SHAPE:
+        if not variables or node.role is Role.SHAPE or is_safe(node):
             return
         constant, target = self.analysis.constant, variables[0].target
         operands = [port.value for port in node.inputs]

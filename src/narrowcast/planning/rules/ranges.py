@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from narrowcast.ir.graph import TypeVariable
 from narrowcast.ir.traversal import touching
+from narrowcast.numeric.formats import FLOAT16
 from narrowcast.planning.analysis import Analysis, Pin
 from narrowcast.planning.rules.integers import exact_range
 from narrowcast.reasons import Reason, Why
@@ -18,6 +19,11 @@ def measured_ranges(analysis: Analysis) -> Iterator[Pin]:
             headroom = seen.headroom if variable.node else 1
             if reason := _out_of_range(variable, seen.peak, headroom):
                 yield variable, reason
+    # A fused norm may hold its variance in the format of its input.
+    for mean, variance in analysis.centering.items():
+        if (held := analysis.ranges.get(variance)) and held.peak * held.headroom > FLOAT16.max:
+            reason = Reason(Why.MEASURED_LARGE, FLOAT16.name, held.peak)
+            yield from ((v, reason) for v in mean.variables if v.target is FLOAT16)
 
 
 def _out_of_range(variable: TypeVariable, peak: float, headroom: float) -> Reason | None:

@@ -1,21 +1,22 @@
 import numpy as np
 import pytest
-from support.onnx_models import build, normal
+from onnx import numpy_helper
+from support.onnx_models import build, converted, normal, run, run_in_numpy
 from support.rewrites import LOWEST, assert_same, kinds, ops, pins, rewrites_of, rewritten
 
 from narrowcast.reasons import Why
 
 INPUTS = "float[B,2,S,8] q, float[B,2,8,S] k, float[B,2,S,8] v, bool[B,1,S,S] keep"
 INPUTS += ", int64[B,1,1,S] ones, float[B,1,S,S] given"
-SELECTED, SHIFTED = "selected mask", "shifted mask"
+CLAMPED, SELECTED, SHIFTED = "clamped mask", "selected mask", "shifted mask"
 ADDED = "m = Where(keep, zero, far) a = Add(s, m)"
 PADDING = "f = Cast <to = 1> (ones) drop = Sub(one, f) m = Mul(drop, far)"
 BIAS = "i = Mul(ones, ones) bias = Gather(table, i)"
 SPELLINGS = {
-    "added": (ADDED, SELECTED, SHIFTED),
+    "added": (ADDED, CLAMPED, SHIFTED),
     "filled in": ("a = Where(keep, s, far)", SELECTED, SELECTED),
     "filled in where true": ("n = Not(keep) a = Where(n, far, s)", SELECTED, SELECTED),
-    "from integers": (f"{PADDING} a = Add(m, s)", SHIFTED, SHIFTED),
+    "from integers": (f"{PADDING} a = Add(m, s)", CLAMPED, CLAMPED),
     "subtracted": (
         "f = Cast <to = 1> (keep) d = Sub(f, one) m = Mul(d, far) a = Sub(s, m)",
         SELECTED,
@@ -24,7 +25,7 @@ SPELLINGS = {
     "filled into the inverted mask": (
         """f = Cast <to = 1> (ones) d = Sub(one, f) b = Cast <to = 9> (d) m = Where(b, far, d)
         a = Add(s, m)""",
-        SELECTED,
+        CLAMPED,
         SHIFTED,
     ),
     "filled in, then added": (f"c = Where(keep, s, far) {PADDING} a = Add(c, m)", SHIFTED, SHIFTED),
@@ -41,6 +42,11 @@ SPELLINGS = {
     ),
     "clamped": (f"{PADDING} u = Add(s, m) a = Max(u, lowest)", SHIFTED, SHIFTED),
     "with a bias": (f"{BIAS} m = Where(keep, bias, far) a = Add(s, m)", SELECTED, SHIFTED),
+    "with a bias that layers share": (
+        f"{BIAS} m = Where(keep, bias, far) a = Add(s, m) n = Shape(m)",
+        CLAMPED,
+        SHIFTED,
+    ),
     "with a shared bias": (
         f"{BIAS} w = Where(keep, zero, far) m = Add(bias, w) a = Add(s, m) n = Shape(m)",
         SHIFTED,
@@ -48,7 +54,7 @@ SPELLINGS = {
     ),
     "behind idle Casts": (
         "m = Where(keep, zero, far) u = Add(s, m) a = Cast <to = 1> (u)",
-        SELECTED,
+        CLAMPED,
         SHIFTED,
     ),
 }
@@ -111,6 +117,32 @@ def test_the_gate_goes_on_the_queries_and_layers_share_it():
     assert_same(model, after, feeds(1))
     assert ops(after).count("ReduceMax") == 1
     assert [n.input[0] for n in after.graph.node if n.op_type == "Mul"] == ["q", "y"]
+
+
+@pytest.mark.parametrize("masking", [ADDED, f"{PADDING} a = Add(s, m)"])
+def test_a_clamped_mask_keeps_its_spelling_with_no_cast_up_to_the_softmax(masking):
+    model = attention(masking)
+    result = converted(model, feeds(0), runners=[run, run_in_numpy]).model
+    makers = {node.output[0]: node for node in result.graph.node}
+    (softmax,) = (node for node in result.graph.node if node.op_type == "Softmax")
+    add = makers[softmax.input[0]]
+    mask = "Where" if masking == ADDED else "Mul"
+    assert [add.op_type, *(makers[name].op_type for name in add.input)] == ["Add", "Div", mask]
+
+
+def test_a_padding_mask_may_hold_any_whole_numbers():
+    model, inputs = attention(f"{PADDING} a = Add(s, m)", -1e9), feeds(0)
+    inputs["ones"] = np.random.default_rng(0).integers(-1, 4, inputs["ones"].shape)
+    assert_same(model, rewritten(model)[0], inputs)
+
+
+def test_a_mask_that_is_computed_from_activations_is_no_score():
+    padding = "t = ReduceSum(r, rows) e = Less(t, zero) f = Cast <to = 1> (e) m = Mul(f, far)"
+    model = attention(f"{padding} u = Add(s, m) w = Where(keep, zero, lowest) a = Add(u, w)", -1e9)
+    model.graph.initializer.append(numpy_helper.from_array(np.array([2]), "rows"))
+    after, result = rewritten(model)
+    assert kinds(result) == [SHIFTED]
+    assert_same(model, after, feeds(0))
 
 
 def test_minus_infinity_needs_no_rewrite():
@@ -179,7 +211,7 @@ def test_what_a_rewrite_would_change_stays_wide(model):
 def test_scores_near_the_fill_are_left_alone():
     inputs = feeds(0)
     inputs["q"] *= 3000
-    assert not {SELECTED, SHIFTED} & set(kinds(rewritten(attention(ADDED), inputs)[1]))
+    assert not {CLAMPED, SELECTED, SHIFTED} & set(kinds(rewritten(attention(ADDED), inputs)[1]))
 
 
 def random_masking(random):

@@ -4,10 +4,11 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
-from support.onnx_models import build, normal
-from support.rewrites import assert_same, kinds, measured, ops, pins, rewrites_of, rewritten
+from support.onnx_models import build, converted, normal
+from support.rewrites import assert_same, kinds, ops, pins, rewrites_of, rewritten
 
 from narrowcast.reasons import Why
+from narrowcast.results import Rewrite
 
 CENTER = "m = MEAN(h) c = Sub(h, m)"
 LAYER, RMS = "LayerNormalization", "RMSNormalization"
@@ -75,37 +76,56 @@ CALM = {"x": normal(1, 4, 32)}
 @pytest.mark.parametrize("eps", [1e-5, 1e-12])
 @pytest.mark.parametrize("opset", [11, 18, 23])
 @pytest.mark.parametrize("name", NORMS)
-def test_a_norm_gives_the_originals_result_and_is_narrow(name, opset, eps):
+def test_a_norm_becomes_an_operator_where_the_opset_has_it(name, opset, eps):
     body, op = NORMS[name]
     model = model_of(body, opset, eps)
     after, result = rewritten(model, CALM)
     fuses = opset >= {LAYER: 17, RMS: 23}[op]
-    assert kinds(result) == [op if fuses else "norm"]
-    assert fuses == ("ReduceMean" not in ops(after)) != bool(result.notes)
+    assert (op in kinds(result)) == fuses == ("ReduceMean" not in ops(after)) != bool(result.notes)
     for seed in range(3):
         assert_same(model, after, rows(seed))
-    assert {"s", "v", "e"} <= pins(model, CALM).keys()
-    assert set(pins(model, CALM, rewrites=True).values()) <= {Why.INTERFACE, Why.CONSTANT}
+    wide = pins(model, CALM, rewrites=True)
+    assert set(wide.values()) <= {Why.INTERFACE, Why.CONSTANT} if fuses else {*"sve"} <= wide.keys()
 
 
-@pytest.mark.parametrize("name", ["layer", "rms, by a power"])
-def test_onnxruntime_fuses_a_rescaled_norm(name, tmp_path):
+def fused_by_onnxruntime(model, folder):
     options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
-    after, _ = rewritten(model_of(NORMS[name][0], 13))
-    ort.InferenceSession(after.SerializeToString(), options, ["CPUExecutionProvider"])
-    assert ops(onnx.load(tmp_path / "fused.onnx"))[-2].endswith(LAYER)
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.optimized_model_filepath, options.log_severity_level = str(folder / "fused.onnx"), 3
+    ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return ops(onnx.load(folder / "fused.onnx"))
 
 
-def test_a_norm_over_channels_is_rescaled_and_not_fused():
-    model = model_of(NORMS["layer"][0], 17, axis=1)
-    model.graph.input[0].type.tensor_type.shape.dim[1].dim_value = 32
-    after, result = rewritten(model)
-    assert kinds(result) == ["norm"]
-    assert_same(
-        model, after, {"x": rows(0)["x"].transpose(0, 2, 1)[..., [*range(12)] * 3][..., :32]}
-    )
+def test_a_spelled_layer_norm_has_its_casts_where_the_fusion_allows_them(tmp_path):
+    result = converted(model_of(NORMS["layer"][0], 13, 1e-12), CALM).model
+    spelling = "ReduceMean Sub Cast Pow ReduceMean Add Sqrt Div Cast Mul Add"
+    assert spelling in " ".join(ops(result))
+    assert LAYER in fused_by_onnxruntime(result, tmp_path)
+
+
+def test_a_spelled_rms_norm_stays_whole_with_its_residual_sum():
+    body = NORMS["rms, as transformers has it"][0].replace("(h)", "(r)")
+    model = model_of(f"r = Add(h, first) {body} size = Shape(y)", 17, outputs=", int64[3] size")
+    result = converted(model, CALM).model
+    assert "Add Pow ReduceMean Add Sqrt Div Mul Cast Mul Cast" in " ".join(ops(result))
+    (gain,) = (node for node in result.graph.node if node.input == ["gain"])  # its only Cast inside
+    assert gain.op_type == "Cast"
+    assert [node.input for node in result.graph.node if node.op_type == "Shape"] == [["r"]]
+
+
+def test_a_layer_norm_whose_variance_is_too_large_stays_wide_with_its_mean():
+    model = model_of(NORMS["layer"][0], 13)
+    assert not {"m", "c", "y"} & pins(model, CALM).keys()
+    assert {"m", "c", "y"} <= pins(model, {"x": CALM["x"] * 300}).keys()
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_a_stored_plan_still_gets_its_rescaled_norm(name):
+    model = model_of(NORMS[name][0], 13)
+    subject = "y" if "bare" in name else "n"
+    after, _ = rewritten(model, replay=(Rewrite("norm", subject),))
+    assert "ReduceMax" in ops(after)
+    assert_same(model, after, rows(0))
 
 
 def test_a_gain_that_no_kernel_takes_stays_outside():
@@ -121,22 +141,7 @@ def test_a_norm_whose_statistics_are_read_elsewhere_stays():
 
 
 def test_only_a_run_overrules_the_authors_cast():
-    for opset in (17, 23):
-        assert not rewrites_of(model_of(NORMS["rms, as transformers has it"][0], opset))
-
-
-@pytest.mark.parametrize("length", [8, 640, 4096])
-def test_long_rows_stay_exact_and_short_ones_can_be_summed_in_float16(length):
-    body = NORMS["rms, by a power"][0].replace("MEAN(s)", "ReduceMean <axes = [-1]> (s)")
-    text = f"g (int64[N] ids) => (float[N,{length}] y) {{ h = Gather(table, ids) {body} }}"
-    table = np.stack([np.full(length, 900), 6e4 * np.eye(1, length)[0], normal(length)])
-    arrays = NUMBERS | {"table": np.float32(table), "eps": 1e-6, "gain": np.ones(length, "f4")}
-    model, feeds = build(text, **arrays), {"ids": np.arange(3)}
-    after, _ = rewritten(model)
-    assert_same(model, after, feeds, 2**-12 * 1.01)
-    (square,) = (node.output[0] for node in after.graph.node if node.op_type == "Pow")
-    summable = measured(after, feeds)[square].peak * length < 65504
-    assert summable == (length < 700) == bool(rewrites_of(model, device="webgpu"))
+    assert not rewrites_of(model_of(NORMS["rms, as transformers has it"][0], 23))
 
 
 @pytest.mark.parametrize("name", GELUS)

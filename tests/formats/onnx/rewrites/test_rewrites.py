@@ -10,10 +10,12 @@ import narrowcast
 from narrowcast.results import Rewrite
 
 LAYER = """first = MatMul(x, W) h = MatMul(first, W) u = MatMul(h, U) o = MatMul(u, U) r = Add(h, o)
-    s = Pow(r, two) v = ReduceMean <axes = [-1]> (s) e = Add(v, eps) d = Sqrt(e) q = Div(r, d)
+    mean = ReduceMean <axes = [-1]> (r) z = Sub(r, mean)
+    s = Pow(z, two) v = ReduceMean <axes = [-1]> (s) e = Add(v, eps) d = Sqrt(e) q = Div(z, d)
     n = Mul(q, gain)
     t = Transpose(n) c = MatMul(n, t) m = Where(keep, zero, far) a = Add(c, m) p = Softmax(a)
     g = MatMul(p, n)"""
+MASK, NORM = "clamped mask", "LayerNormalization"
 INPUTS = "float[N,32] x, bool[N,N] keep"
 ARRAYS = {"gain": np.ones(32, np.float32)}
 ARRAYS |= {"U": normal(32, 32, scale=40), "two": 2.0, "eps": 1e-6, "zero": 0.0, "far": LOWEST}
@@ -25,7 +27,7 @@ FEEDS = {"x": normal(8, 32), "keep": KEEP}
 def test_a_verified_result_is_right_in_real_float16_and_its_plan_replays(tmp_path):
     plan = tmp_path / "plan.json"
     report = narrowcast.convert(MODEL, inputs=FEEDS, report=plan)
-    assert {rewrite.kind for rewrite in report.rewrites} == {"scale", "norm", "selected mask"}
+    assert {rewrite.kind for rewrite in report.rewrites} == {"scale", NORM, MASK}
     assert report.traffic_after < 0.75 * report.traffic_before
     onnx.checker.check_model(report.model, full_check=True)
     louder = FEEDS | {"x": normal(8, 32, seed=5) * np.float32([[8], [0], [1e-3], [1]] * 2)}
@@ -43,14 +45,14 @@ def test_nothing_is_rewritten(settings):
 @pytest.mark.parametrize(
     ("settings", "spared"),
     [
-        ({"keep": ("p_node",)}, "selected mask"),
-        ({"keep": ("a",)}, "selected mask"),
-        ({"keep_op": ("Sqrt",)}, "norm"),
-        ({"force": ("s_*",)}, "norm"),
+        ({"keep": ("p_node",)}, MASK),
+        ({"keep": ("a",)}, MASK),
+        ({"keep_op": ("Sqrt",)}, NORM),
+        ({"force": ("s_*",)}, NORM),
     ],
 )
 def test_what_the_user_names_is_left_as_it_is(settings, spared):
-    assert {"norm", "selected mask"} - set(kinds(rewritten(MODEL, **settings)[1])) == {spared}
+    assert {NORM, MASK} - set(kinds(rewritten(MODEL, **settings)[1])) == {spared}
     narrowcast.convert(MODEL, verify=False, **settings)
 
 
@@ -66,7 +68,7 @@ def test_what_predicts_a_length_is_left_as_it_is():
 
 def test_a_plan_for_another_graph_is_refused():
     with pytest.raises(narrowcast.InputError, match="'absent'"):
-        rewritten(MODEL, replay=(Rewrite("norm", "absent", 1.0),))
+        rewritten(MODEL, replay=(Rewrite(NORM, "absent", 1.0),))
 
 
 def test_both_branches_of_an_if_are_rewritten():
@@ -74,7 +76,7 @@ def test_both_branches_of_an_if_are_rewritten():
     body = f"y = If (on) <then_branch = {branch}, else_branch = {branch}>"
     model = build(f"g ({INPUTS}, bool on) => (float[N,32] y) {{ {body} }}", **ARRAYS)
     after, result = rewritten(model)
-    assert sorted(kinds(result)) == ["norm"] * 2 + ["selected mask"] * 2
+    assert sorted(kinds(result)) == [NORM] * 2 + [MASK] * 2
     assert "far" not in {tensor.name for tensor in after.graph.initializer}
     for on in (False, True):
         assert_same(model, after, FEEDS | {"on": np.array(on)})
@@ -88,5 +90,5 @@ def test_the_body_of_a_function_is_rewritten():
         Layer ({inner}) => (g) {{ {constants} {LAYER} }}"""
     model = build(text, domains=["local"], **ARRAYS)
     after, result = rewritten(model)
-    assert kinds(result) == ["norm", "selected mask"]
+    assert kinds(result) == [NORM, MASK]
     assert_same(model, after, FEEDS)

@@ -64,11 +64,13 @@ def test_scaling_changes_no_result_and_makes_everything_fit(name, most_folded, m
     for seed in range(4):
         assert_same(model, after, inputs(seed))
     assert max(seen.peak for seen in measured(model, inputs(0)).values()) > 65504
+    spelled_out = "spelled" in name  # then the squares stay wide
     for key, seen in measured(after, inputs(0)).items():
-        assert seen.peak < 65504 / 4
+        assert seen.peak < 65504 / 4 or (spelled_out and key[-1] in "sve")
         if key in result.ranges:  # a range that is carried over or supplied must hold
             assert seen.peak <= result.ranges[key].peak * 1.001
-    assert set(pins(model, inputs(0), rewrites=True).values()) == {Why.INTERFACE}
+    wide = pins(model, inputs(0), rewrites=True)
+    assert not {*"uopf"} & wide.keys() if spelled_out else set(wide.values()) == {Why.INTERFACE}
     assert rewritten(model, replay=result.rewrites)[0] == after
 
 

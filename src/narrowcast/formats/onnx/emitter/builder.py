@@ -74,7 +74,8 @@ class Builder:
             return [integers(*axes)], {}
         return [], {"axes": list(axes) or None}
 
-    def reduce(self, op: str, x: Operand, axes: Sequence[int] = (), **attributes: Any) -> str:
+    def reduce(self, op: str, x: Any, axes: Sequence[int] = (), **attributes: Any) -> str:
+        """`x` is any operand that `add` takes."""
         operands, settings = self.axes(op, axes)
         return self.add(op, x, *operands, **settings, **attributes)
 

@@ -11,7 +11,13 @@ from typing import NamedTuple
 from onnx import AttributeProto, GraphProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from narrowcast.formats.onnx.emitter.editor import Editor
-from narrowcast.formats.onnx.files.model import CODES, INLINE_BYTES, OnnxModel, cast_node, opsets
+from narrowcast.formats.onnx.files.model import (
+    CODES,
+    INLINE_BYTES,
+    OnnxModel,
+    cast_node,
+    stored_tensors,
+)
 from narrowcast.formats.onnx.importer.inference import tensor_type
 from narrowcast.formats.onnx.importer.operators import INDIFFERENT
 from narrowcast.formats.onnx.importer.scopes import BOUNDARY, Description, Place
@@ -117,10 +123,9 @@ class Emitter:
         for declared in (*body.value_info, *(body.input if isinstance(body, GraphProto) else ())):
             if value := changed.get(declared.name):
                 _declare(declared, self.produced(value).carrier)
-        if isinstance(body, GraphProto):
-            for tensor in (*body.initializer, *(s.values for s in body.sparse_initializer)):
-                if value := changed.get(tensor.name):
-                    self.store(value, tensor)
+        for tensor in stored_tensors(body):
+            if value := changed.get(tensor.name):
+                self.store(value, tensor)
 
     def _produce(self, value: Value, place: Place) -> None:
         made, name = self.produced(value), value.name
@@ -159,8 +164,7 @@ class Emitter:
         tensor, fixed = value.tensor, port.variable and port.variable.only_type
         if not (tensor and fixed and value.format is INT64 and tensor.shape == value.shape):
             return False
-        opset = opsets(self.editor.model.proto).get("", 0)
-        return tensor.nbytes < INLINE_BYTES and opset >= INTEGER_CONSTANTS
+        return tensor.nbytes < INLINE_BYTES and self.editor.opsets[0] >= INTEGER_CONSTANTS
 
     def _fresh(self, value: Value, wanted: Type) -> str:
         assert wanted.format

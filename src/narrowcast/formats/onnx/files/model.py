@@ -187,10 +187,15 @@ def output_names(body: Body) -> list[str]:
     return [item if isinstance(item, str) else item.name for item in body.output]
 
 
-def stored_names(body: Body) -> list[str]:
+def stored_tensors(body: Body) -> list[TensorProto]:
+    """The initializers. Of a sparse one, its values."""
     if isinstance(body, FunctionProto):
         return []
-    return [t.name for t in body.initializer] + [s.values.name for s in body.sparse_initializer]
+    return [*body.initializer, *(sparse.values for sparse in body.sparse_initializer)]
+
+
+def stored_names(body: Body) -> list[str]:
+    return [tensor.name for tensor in stored_tensors(body)]
 
 
 def domain_of(node: NodeProto) -> str:

@@ -93,3 +93,25 @@ def _drop_shadowed_initializers(graph: GraphProto) -> None:
         if (name := graph.initializer[index].name) in seen:
             del graph.initializer[index]
         seen.add(name)
+
+
+def prune(body: Body, kept: set[str]) -> set[str]:
+    """Remove what nothing reads, and return the names that are read."""
+    read = {*output_names(body), *input_names(body)}
+    gone = set[str]()
+    for index in reversed(range(len(body.node))):
+        node = body.node[index]
+        if node.output and read.isdisjoint(node.output) and kept.isdisjoint(node.output):
+            gone.update(node.output)
+            del body.node[index]
+            continue
+        read.update(filter(None, node.input))
+        for graph in subgraphs(node) if node.attribute else ():
+            read |= prune(graph, kept)
+    stored = body.initializer if isinstance(body, GraphProto) else []
+    gone.update(t.name for t in stored if t.name not in read and t.name not in kept)
+    for entries in (stored, body.value_info):
+        for index in reversed(range(len(entries))):
+            if entries[index].name in gone:
+                del entries[index]
+    return read

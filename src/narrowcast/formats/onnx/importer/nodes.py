@@ -79,8 +79,7 @@ class NodeDescriber:
         if (reduction := self.attributes.get("reduction")) and reduction.s != b"none":
             self.node.role = Role.OTHER
         self._inputs()
-        if self.node.role is Role.CLIP:
-            self._bounds()
+        self._attribute_operands()
         for slot, name in enumerate(self.proto.output):
             if name:
                 self._output(slot, name)
@@ -121,9 +120,9 @@ class NodeDescriber:
                 variable = self._variable(key, formal, scope.kind(value), data)
             scope.connect(node.read(value, variable, formal.use), slot)
 
-    def _bounds(self) -> None:
-        """Before opset 11, Clip's bounds are attributes. The rules must see them all the same."""
-        for name in ("min", "max"):
+    def _attribute_operands(self) -> None:
+        """The rules must see such an operand at any opset."""
+        for name in operators.ATTRIBUTE_OPERANDS.get(self.node.op, ()):
             if name in self.attributes:
                 tensor = Tensor(name, FLOAT32, (), np.float32(self.attributes[name].f).tobytes())
                 self.scope.graph.stored.append(value := Value(name, FLOAT32, tensor=tensor))
@@ -245,7 +244,7 @@ class NodeDescriber:
         may_set_an_output = self.untied & {0, parameter.kind.code}
         if may_set_an_output or op in operators.BIT_EXACT or unknown_arithmetic:
             return Reason(Why.DEPENDS_ON_TYPE)
-        floats = (abs(attribute.f) for attribute in self.attributes.values())
+        floats = (abs(a.f) for name, a in self.attributes.items() if name not in operators.WIDE)
         # Clip's bounds are described as operands, and the rules judge them.
         if target.is_float and op != "Clip" and any(target.max < f < math.inf for f in floats):
             return Reason(Why.ATTRIBUTE, target.name)

@@ -172,6 +172,10 @@ TYPE_ATTRIBUTES = {
         ("output_datatype", TensorProto.FLOAT),
     ),
 }
+# Before opset 11, these operands are attributes.
+ATTRIBUTE_OPERANDS = {"Clip": ("min", "max"), "Pad": ("value",)}
+# Attributes that kernels use in float32, whatever the node's type (CUDA's attention_softmax.cu).
+WIDE = frozenset({"mask_filter_value"})
 RANDOM = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli"}
     | {"Multinomial", "Dropout"}

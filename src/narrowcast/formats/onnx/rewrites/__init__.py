@@ -8,7 +8,6 @@ from narrowcast.devices import DEVICES
 from narrowcast.errors import InputError
 from narrowcast.formats.onnx.files.model import OnnxModel
 from narrowcast.formats.onnx.files.opset import raised
-from narrowcast.formats.onnx.importer.graphs import describe
 from narrowcast.formats.onnx.importer.scopes import Description
 from narrowcast.formats.onnx.rewrites import contractions, masks, norms, operators, scales, shapes
 from narrowcast.formats.onnx.rewrites.draft import Draft
@@ -20,7 +19,7 @@ from narrowcast.results import Rewrite
 # The rewrites of one stage change different nodes. The next stage sees what they made.
 STAGES: tuple[tuple[Callable[[Draft], None], ...], ...] = (
     (scales.scale,),
-    (operators.fuse, norms.rescale, masks.lighten),
+    (operators.fuse, norms.replay_rescaling, masks.bring_into_range),
     (shapes.simplify,),
     (contractions.split,),
 )
@@ -45,7 +44,7 @@ def rewrite(description: Description, policy: Policy, ranges: Mapping[str, Range
                 step(draft)
             rewrites += draft.rewrites
             if draft.rewrites:
-                draft = _next(draft, draft.finish())
+                draft = draft.followed_by(draft.finish())
         if rewrites:
             description, ranges = draft.description, draft.ranges
     made = {(rewrite.kind, rewrite.subject) for rewrite in rewrites}
@@ -67,7 +66,7 @@ def possible_splits(made: Rewritten, policy: Policy) -> Mapping[str, int]:
 def with_splits(made: Rewritten, policy: Policy, parts: Mapping[str, int]) -> Rewritten:
     """The search asks for these after all other rewrites."""
     contractions.split(draft := Draft(made.description, policy, made.ranges), parts)
-    after = _next(draft, draft.finish())
+    after = draft.followed_by(draft.finish())
     return Rewritten(after.description, (*made.rewrites, *draft.rewrites), after.ranges, made.notes)
 
 
@@ -77,16 +76,6 @@ def _applies(model: OnnxModel, policy: Policy) -> bool:
         and DEVICES[policy.device].computes_narrow
         and not (policy.weights_only or model.proto.training_info)
     )
-
-
-def _next(draft: Draft, model: OnnxModel) -> Draft:
-    description = describe(model, draft.policy.targets)
-    keys = set()
-    for value in description.graph.values():
-        keys.add(value.key)
-        value.safe = value.key in draft.safe
-    ranges = {key: seen for key, seen in draft.ranges.items() if key in keys}
-    return Draft(description, draft.policy, ranges)
 
 
 def _at_better_opset(draft: Draft, rewrites: list[Rewrite]) -> tuple[Draft, list[str]]:
@@ -112,7 +101,7 @@ def _at_better_opset(draft: Draft, rewrites: list[Rewrite]) -> tuple[Draft, list
             notes.append(f"The opset could not be raised to {opset}: {cause}.")
         else:
             rewrites.append(Rewrite(OPSET, "", opset))
-            return _next(draft, model), [
+            return draft.followed_by(model), [
                 f"The opset went up to {opset}, for fused operators.",
                 *notes,
             ]

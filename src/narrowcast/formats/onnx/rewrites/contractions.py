@@ -6,11 +6,9 @@ it, and only where that is cheaper than computing in float32.
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
-import numpy as np
-
-from narrowcast.formats.onnx.rewrites.draft import Draft, Operand
+from narrowcast.formats.onnx.emitter.builder import integers
+from narrowcast.formats.onnx.rewrites.draft import Draft
 from narrowcast.ir.graph import Node, Value
 
 KIND = "split"
@@ -69,27 +67,20 @@ def _split(draft: Draft, node: Node, parts: int, length: int) -> None:
     # In a Reshape, 0 keeps an axis. A matrix gets a batch axis, as onnxruntime crashes on a 16-bit
     # MatMul after a Transpose that moves the first axis.
     rows = [1, -1] if rank == 2 else [0] * (rank - 1)
-    first = new.add("Reshape", a, _integers(*rows, parts, length), like=a)
+    first = new.add("Reshape", a, integers(*rows, parts, length), like=a)
     axis = len(rows) - 1
     first = new.add("Transpose", first, like=a, perm=[*range(axis), axis + 1, axis, axis + 2])
     second = new.add("Transpose", b, like=b) if draft.attribute(node, "transB") else b
     columns = _length(b, -2 if draft.attribute(node, "transB") else -1) or -1
-    shape = _integers(*[0] * (other_rank - 2), parts, length, columns)
+    shape = integers(*[0] * (other_rank - 2), parts, length, columns)
     sums = new.add("MatMul", first, new.add("Reshape", second, shape, like=b), like=result)
-    key = Value(sums, None, scope=result.scope).key
-    if (seen := draft.ranges.get(key)) and seen.size:
-        draft.ranges[key] = seen._replace(size=seen.size * parts)
+    if (seen := draft.ranges.get(new.key(sums))) and seen.size:
+        draft.ranges[new.key(sums)] = seen._replace(size=seen.size * parts)
     axes = [0, 1] if rank == 2 else [axis]
-    as_input = draft.opset(node) >= 13
-    operands: list[Operand] = [sums, _integers(*axes)] if as_input else [sums]
-    settings: dict[str, Any] = {"keepdims": 0, "axes": None if as_input else axes}
     if bias:
-        total = new.add("ReduceSum", *operands, like=result, safe=True, **settings)
-        new.replace(result, "Add", total, *bias)
+        total = new.reduce("ReduceSum", sums, axes, like=result, safe=True, keepdims=0)
+        new.replace("Add", total, *bias)
     else:
-        new.replace(result, "ReduceSum", *operands, **settings)
+        operands, settings = new.axes("ReduceSum", axes)
+        new.replace("ReduceSum", sums, *operands, keepdims=0, **settings)
         draft.safe.add(result.key)  # it is no long sum
-
-
-def _integers(*values: int) -> np.ndarray:
-    return np.array(values, np.int64)

@@ -1,18 +1,23 @@
 """Takes the input of a Softmax apart into scores, small biases and one mask."""
 
+import math
+from functools import cached_property
+
 from msgspec import Struct
 from msgspec.structs import replace
 
-from narrowcast.formats.onnx.rewrites.draft import Builder, Draft
+from narrowcast.formats.onnx.rewrites.draft import DEEPEST, Draft, Insertion
 from narrowcast.ir.graph import Node, Role, Value
-from narrowcast.ir.traversal import SCALING
+from narrowcast.ir.traversal import MIXERS, SCALING, downstream, is_plain
 from narrowcast.planning.bounds import (
     MINUS_INFINITY,
+    ONE,
     SMALLEST_MASK,
     ZERO,
     Bounds,
     Numbers,
     combined,
+    finite_peak,
     merged,
     points,
 )
@@ -20,7 +25,7 @@ from narrowcast.planning.patterns import is_idle_cast, other_operand, scalar
 
 ABSORBING = 2.0**26  # float32 has steps of 8 here, so little is left of a score that is added
 ADDITIVE = frozenset({Role.ADD, Role.SUBTRACT, Role.MAXIMUM, Role.MOVE, Role.CAST})
-DEEPEST = 8  # nodes between a mask and its Softmax
+FILL = -(2.0**15)  # far below any score, and leaves float16 room to add one
 
 
 class UnsuitableError(Exception):
@@ -39,35 +44,75 @@ class Parts(Struct):
     shared: bool = False  # other layers read the sum of a bias and the mask too
 
 
-def total(b: Builder, terms: list[Value | str]) -> Value | str:
+def total(b: Insertion, terms: list[Value | str]) -> Value | str:
     result, *others = terms
     for term in others:
         result = b.add("Add", result, term)
     return result
 
 
+def gated(b: Insertion, scores: Value | str, op: str, gate: str) -> str:
+    """Multiply or divide rows of scores by a gate: on the queries if it can, which are fewer."""
+    value, chain = scores, []
+    while isinstance(value, Value) and (node := value.node) and len(value.uses) == 1:
+        chain.append(node)
+        if node.op == "MatMul" and b.draft.is_free([*chain, b.anchor]):
+            if any(factor.shape is not None and len(factor.shape) < 2 for factor in node.data):
+                break
+            port, scale = node.inputs[0], node.data[0].node
+            is_scaled = scale and scale.op == "Mul" and len(port.value.uses) == 1
+            if op == "Div" and scale and is_scaled and b.draft.is_free([scale, node]):
+                # A stored scale of the queries takes the gate for nothing. A computed one must
+                # stay last, or onnxruntime does not fuse the attention.
+                chain.append(scale)
+                port = scale.inputs[bool(scale.data[1].tensor and scalar(scale.data[1]))]
+            b.draft.redirect(port, b.add(op, port.value, gate, like=port.value))
+            for moved in reversed(chain):  # the mask may be made after them
+                b.move(moved)
+            return chain[0].outputs[0].name
+        if not (node.op in ("Mul", "Div") and scalar(node.data[1])):
+            break
+        value = node.data[0]
+    return b.add(op, scores, gate, like=scores if isinstance(scores, Value) else None)
+
+
 class Splitter:
     def __init__(self, draft: Draft) -> None:
         self.draft, self.bounds = draft, Bounds()
 
+    @cached_property
+    def scores(self) -> dict[Value, None]:
+        """Activations of ordinary size. One that a huge constant has scaled is a mask."""
+        mixed = (v for v in self.draft.activations if v.node and v.node.role in MIXERS)
+        return downstream(mixed, lambda node: is_plain(node) and not self._enlarges(node))
+
+    def _enlarges(self, node: Node) -> bool:
+        constants = self.draft.constants
+        if node.role not in SCALING or constants.isdisjoint(node.data):
+            return False
+        operands = [self.bounds.of(v) if v in constants else ONE for v in node.data]
+        return (
+            SMALLEST_MASK <= finite_peak(combined(node.role, operands[0], operands[-1])) < math.inf
+        )
+
     def is_masked(self, value: Value, *, infinite: bool = False, depth: int = DEEPEST) -> bool:
         """Whether the value is a mask or has one in it. One of minus infinity counts on request."""
-        activations, node = self.draft.activations, value.node
-        if value not in activations:
+        scores, node = self.scores, value.node
+        if value not in scores:
             is_infinite = infinite and self.bounds.of(value) >= MINUS_INFINITY
             return is_infinite or self.bounds.may_be_large(value)
         if not (node and depth and node.role in ADDITIVE | SCALING):
             return False
-        operands = (v for v in node.data if node.role in ADDITIVE or v in activations)
+        operands = (v for v in node.data if node.role in ADDITIVE or v in scores)
         return any(self.is_masked(v, infinite=infinite, depth=depth - 1) for v in operands)
 
-    def split(self, b: Builder, logits: Value) -> Parts:
+    def split(self, b: Insertion, logits: Value) -> Parts:
         assert logits.node
         return self._through(b, logits.node, DEEPEST, last=True)
 
-    def _split(self, b: Builder, value: Value, depth: int, last: bool = False) -> Parts:
+    def _split(self, b: Insertion, value: Value, depth: int, last: bool = False) -> Parts:
         node = value.node
-        is_score = value in self.draft.activations
+        is_score = value in self.scores
         if not self.is_masked(value, infinite=True):
             return Parts(scores=[value]) if is_score else Parts(biases=[value])
         if is_score:
@@ -83,7 +128,7 @@ class Splitter:
         parts.shared = len(value.uses) > 1
         return parts if parts.biases and (parts.choice or not points(numbers)) else whole
 
-    def _through(self, b: Builder, node: Node, depth: int, last: bool = False) -> Parts:
+    def _through(self, b: Insertion, node: Node, depth: int, last: bool = False) -> Parts:
         data = node.data
         if not (depth and data and self.draft.is_free([node])):
             raise UnsuitableError
@@ -91,7 +136,7 @@ class Splitter:
             return self._split(b, data[0], depth - 1, last)
         if node.op == "Add":
             return _sum(b, *(self._split(b, operand, depth - 1) for operand in data))
-        if node.op == "Sub" and data[1] not in self.draft.activations:
+        if node.op == "Sub" and data[1] not in self.scores:
             numbers = combined(Role.SUBTRACT, ZERO, self.bounds.of(data[1]))
             negated = Parts(mask=b.add("Neg", data[1]), numbers=numbers)
             return _sum(b, self._split(b, data[0], depth - 1), negated)
@@ -106,7 +151,7 @@ class Splitter:
         numbers = combined(Role.MAXIMUM, parts.numbers, self.bounds.of(fill))
         return replace(parts, mask=b.add("Max", parts.mask, fill), numbers=numbers)
 
-    def _filled(self, b: Builder, where: Node, parts: Parts, fill: Value, last: bool) -> Parts:
+    def _filled(self, b: Insertion, where: Node, parts: Parts, fill: Value, last: bool) -> Parts:
         """Filling in a far number does what adding it does, if that absorbs the other terms."""
         condition, masks = where.inputs[0].value, where.data[0] is fill
 
@@ -124,7 +169,7 @@ class Splitter:
         return replace(parts, mask=chosen(fill, parts.mask or 0.0), numbers=numbers, choice=choice)
 
 
-def _sum(b: Builder, first: Parts, second: Parts) -> Parts:
+def _sum(b: Insertion, first: Parts, second: Parts) -> Parts:
     masks = [parts.mask for parts in (first, second) if parts.mask]
     return Parts(
         first.scores + second.scores,

@@ -3,7 +3,8 @@
 Each of these gives the original's result, on fully masked rows too.
 
 - A mask that is provably zero is dropped.
-- A mask that is zero, or else so far below that float32 absorbs the scores, becomes
+- A mask in a spelling that runtimes fuse only gets a smaller constant: see `clamping`.
+- Another mask that is zero, or else so far below that float32 absorbs the scores, becomes
   `Where(masked, FILL, scores)`.
 - Any other mask is computed in float32, shifted by its row maximum, which Softmax ignores, and
   clamped to FILL. Where that maximum would absorb the scores, a gate sets them to zero.
@@ -12,24 +13,26 @@ Each of these gives the original's result, on fully masked rows too.
 import math
 from contextlib import suppress
 
-import numpy as np
 from onnx import TensorProto
 
-from narrowcast.formats.onnx.rewrites.draft import Builder, Draft
+from narrowcast.formats.onnx.emitter.builder import integers
+from narrowcast.formats.onnx.rewrites import clamping
+from narrowcast.formats.onnx.rewrites.draft import Draft, Insertion, name_of
 from narrowcast.formats.onnx.rewrites.logits import (
     ABSORBING,
+    FILL,
     Parts,
     Splitter,
     UnsuitableError,
+    gated,
     total,
 )
 from narrowcast.ir.graph import Node, Port, Role, Use, Value
 from narrowcast.ir.traversal import CARRIERS, downstream, is_float
 from narrowcast.numeric.formats import FLOAT32
 from narrowcast.planning.bounds import ZERO, Numbers, finite_peak, points
-from narrowcast.planning.patterns import is_idle_cast, scalar
+from narrowcast.planning.patterns import is_idle_cast
 
-FILL = -(2.0**15)  # far below any score, and leaves float16 room to add one
 OLDEST_OPSET = 9  # has Where
 LAST_AXIS_BY_DEFAULT = 13  # the opset from which that holds for Softmax
 # The inputs that an attention operator may have, for its mask to be all that it adds.
@@ -40,7 +43,7 @@ ATTENTION_INPUTS = {
 OWN_MASKING = ("is_causal", "unidirectional", "softcap")
 
 
-def lighten(draft: Draft) -> None:
+def bring_into_range(draft: Draft) -> None:
     splitter = Splitter(draft)
     for node in draft.graph.nodes:
         if node.op == "Softmax" and node.data and _weighs_values(node):
@@ -64,7 +67,7 @@ def _softmax(draft: Draft, splitter: Splitter, softmax: Node) -> None:
     while (maker := logits.node) and (maker.op in ("Reshape", "Flatten") or is_idle_cast(maker)):
         views.append(maker)
         logits = maker.data[0]
-    if not (maker and logits in draft.activations and splitter.is_masked(logits)):
+    if not (maker and logits in splitter.scores and splitter.is_masked(logits)):
         return
     path = [softmax, *views]
     shapes = [port for port in logits.uses if port.node and port.node.role is Role.SHAPE]
@@ -74,17 +77,21 @@ def _softmax(draft: Draft, splitter: Splitter, softmax: Node) -> None:
     if not (exclusive and draft.is_free([*path, maker]) and draft.opset(maker) >= OLDEST_OPSET):
         return
 
-    b = draft.before(maker)
-    parts = splitter.split(b, logits)
-    scores = [value for value in parts.scores if isinstance(value, Value)]
-    parts.biases = [
-        bias for bias in parts.biases if splitter.bounds.of(bias) != ZERO or _widens(bias, scores)
-    ]
-    kind = _kind(parts, scores, _has_rows(draft, softmax, logits))
-    if not draft.decide(kind, softmax.outputs[0], wanted=_leaves_room(draft, scores)):
-        return
-    result = JOINS[kind](b, parts, logits)
-    name = result if isinstance(result, str) else result.name
+    b, has_rows = draft.before(maker), _has_rows(draft, softmax, logits)
+    simple = clamping.match(splitter, maker) if has_rows else None
+    room = simple is not None and _leaves_room(draft, [simple.scores])
+    if simple and draft.decide("clamped mask", softmax.outputs[0], wanted=room):
+        name = clamping.clamped(b, simple)
+    else:
+        parts = splitter.split(b, logits)
+        scores = [value for value in parts.scores if isinstance(value, Value)]
+        parts.biases = [
+            v for v in parts.biases if splitter.bounds.of(v) != ZERO or _widens(v, scores)
+        ]
+        kind = _kind(parts, scores, has_rows)
+        if not draft.decide(kind, softmax.outputs[0], wanted=_leaves_room(draft, scores)):
+            return
+        name = name_of(JOINS[kind](b, parts, logits))
     for port in shapes:
         draft.redirect(port, name)
     for view in reversed(views):
@@ -143,15 +150,15 @@ def _leaves_room(draft: Draft, scores: list[Value]) -> bool:
     return sum(found.peak * found.headroom for found in seen) < -FILL / 2
 
 
-def _unmasked(b: Builder, parts: Parts, logits: Value) -> Value | str:
+def _unmasked(b: Insertion, parts: Parts, logits: Value) -> Value | str:
     return total(b, [*parts.scores, *parts.biases])
 
 
-def _selected(b: Builder, parts: Parts, logits: Value) -> str:
+def _selected(b: Insertion, parts: Parts, logits: Value) -> str:
     assert parts.mask
     levels = (points(parts.numbers) or set()) - {0}
     level = max(levels, default=FILL)
-    fill = b.constant(max(level, FILL) if level > -math.inf else level, safe=True)
+    fill = b.constant(max(level, FILL) if level > -math.inf else level)
     if len(levels) > 1:  # where two masks overlap, their sum may be minus infinity
         fill = b.add("Mul", parts.mask, FILL / level, peak=-FILL, safe=True)
     condition, masks = parts.choice or (b.add("Less", parts.mask, -1.0), True)
@@ -160,20 +167,19 @@ def _selected(b: Builder, parts: Parts, logits: Value) -> str:
     return b.add("Where", condition, *arms, like=logits, peak=-FILL)
 
 
-def _shifted(b: Builder, parts: Parts, logits: Value) -> str:
+def _shifted(b: Insertion, parts: Parts, logits: Value) -> str:
     assert parts.mask
     mask, gate = _shift(b, parts.mask, parts.numbers)
     for bias in parts.biases:
-        gated = b.add("Mul", bias, gate) if gate else bias
-        mask = b.add("Add", gated, mask, peak=-FILL, safe=True)
-    scores = [_gated(b, term, gate) if gate else term for term in parts.scores]
+        mask = b.add("Add", b.add("Mul", bias, gate) if gate else bias, mask, peak=-FILL, safe=True)
+    scores = [gated(b, term, "Mul", gate) if gate else term for term in parts.scores]
     return b.add("Add", total(b, scores), mask, like=logits, peak=-1.5 * FILL)
 
 
 JOINS = {"empty mask": _unmasked, "selected mask": _selected, "shifted mask": _shifted}
 
 
-def _shift(b: Builder, mask: Value | str, numbers: Numbers) -> tuple[str, str | None]:
+def _shift(b: Insertion, mask: Value | str, numbers: Numbers) -> tuple[str, str | None]:
     """The shifted mask, and a gate that is 0 for rows whose scores it absorbs, if it can."""
     top = b.reduce("ReduceMax", mask, [-1])
     below = b.add("Sub", mask, top)
@@ -183,25 +189,6 @@ def _shift(b: Builder, mask: Value | str, numbers: Numbers) -> tuple[str, str | 
         return shifted, None
     near = b.add("Less", b.add("Abs", top), ABSORBING)
     return shifted, b.add("Cast", near, to=TensorProto.FLOAT, peak=1)
-
-
-def _gated(b: Builder, scores: Value | str, gate: str) -> str:
-    """The gate goes on the queries if it can, as they are fewer than the scores."""
-    value, chain = scores, []
-    while isinstance(value, Value) and (node := value.node) and len(value.uses) == 1:
-        chain.append(node)
-        if node.op == "MatMul" and b.draft.is_free([*chain, b.anchor]):
-            if any(factor.shape is not None and len(factor.shape) < 2 for factor in node.data):
-                break
-            query = node.inputs[0]
-            b.draft.redirect(query, b.add("Mul", query.value, gate, like=query.value))
-            for moved in reversed(chain):  # the mask may be made after them
-                b.move(moved)
-            return chain[0].outputs[0].name
-        if not (node.op in ("Mul", "Div") and scalar(node.data[1])):
-            break
-        value = node.data[0]
-    return b.add("Mul", scores, gate)
 
 
 def _attention(draft: Draft, node: Node, mask: Port, numbers: Numbers) -> None:
@@ -228,7 +215,7 @@ def _attention(draft: Draft, node: Node, mask: Port, numbers: Numbers) -> None:
     if gate and rank == 4:
         draft.redirect(query, b.add("Mul", query.value, gate, like=query.value))
     elif gate:  # the query has its heads after its tokens, and the gate before them
-        gate = b.add("Transpose", b.add("Expand", gate, np.ones(4, np.int64)), perm=[0, 2, 1, 3])
-        by_head = b.add("Reshape", query.value, np.array([0, 0, heads, -1], np.int64))
-        gated = b.add("Mul", by_head, gate, like=query.value)
-        draft.redirect(query, b.add("Reshape", gated, np.array([0, 0, -1], np.int64)))
+        gate = b.add("Transpose", b.add("Expand", gate, integers(1, 1, 1, 1)), perm=[0, 2, 1, 3])
+        by_head = b.add("Reshape", query.value, integers(0, 0, heads, -1))
+        by_head = b.add("Mul", by_head, gate, like=query.value)
+        draft.redirect(query, b.add("Reshape", by_head, integers(0, 0, -1)))

@@ -3,22 +3,22 @@
 One kernel keeps its squares in float32, and reads and writes each element once.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from narrowcast.formats.onnx.rewrites.draft import Draft, Operand
-from narrowcast.formats.onnx.rewrites.norms import axes_of, drop_casts, is_upcast
+from narrowcast.formats.onnx.rewrites.draft import Draft
 from narrowcast.ir.graph import Node, Value
-from narrowcast.planning.patterns import Norm, gelus, norms, other_operand
+from narrowcast.ir.traversal import downstream
+from narrowcast.planning.patterns import Norm, gelus, is_idle_cast, norms, other_operand, uncast
 
 FIRST_OPSETS = {"LayerNormalization": 17, "Gelu": 20, "RMSNormalization": 23}
 
 
 class Candidate(NamedTuple):
     op: str
-    operands: list[Operand]
+    operands: list[Value | np.ndarray]
     attributes: dict[str, Any]
     result: Value
     nodes: list[Node]
@@ -41,11 +41,25 @@ def candidates(draft: Draft) -> Iterator[Candidate]:
 
 def fuse(draft: Draft) -> None:
     for op, operands, attributes, result, nodes, wanted in candidates(draft):
-        if draft.opset(nodes[0]) >= FIRST_OPSETS[op] and draft.decide(op, result, wanted=wanted):
-            assert result.node
+        assert result.node
+        if draft.opset(nodes[0]) < FIRST_OPSETS[op]:
+            if op == "RMSNormalization":
+                _isolate(draft, nodes, result)
+        elif draft.decide(op, result, wanted=wanted):
             draft.taken.update(nodes)
             drop_casts(draft, nodes)
-            draft.before(result.node).replace(result, op, *operands, **attributes)
+            draft.before(result.node).replace(op, *operands, **attributes)
+
+
+def _isolate(draft: Draft, nodes: list[Node], result: Value) -> None:
+    """This norm stays wide as a whole, so leave its wide values no readers that need none."""
+    x = uncast(nodes[0].data[0])  # the first node squares it
+    shapes = [port for port in result.uses if port.node and port.node.op == "Shape"]
+    casts = [value for node in nodes for value in node.data if is_idle_cast(value.node)]
+    if draft.decide("isolated norm", result, wanted=bool(shapes or casts)):
+        drop_casts(draft, nodes)
+        for port in shapes:
+            draft.redirect(port, x.name)
 
 
 def _norm(draft: Draft, norm: Norm) -> Candidate | None:
@@ -53,7 +67,7 @@ def _norm(draft: Draft, norm: Norm) -> Candidate | None:
     if not axes or axes != list(range(-len(axes), 0)):
         return None
     sizes = shape[-len(axes) :] if shape else (None,) * len(axes)
-    operands: list[Operand] = [norm.x]
+    operands: list[Value | np.ndarray] = [norm.x]
     nodes, result = norm.nodes, norm.result
     for node in norm.affine(draft.constants)[: 1 + norm.centered]:
         weights = other_operand(node, result)
@@ -68,7 +82,7 @@ def _norm(draft: Draft, norm: Norm) -> Candidate | None:
         operands.append(np.ones([size or 0 for size in sizes], np.float32))
     op = "LayerNormalization" if norm.centered else "RMSNormalization"
     attributes = {"axis": axes[0], "epsilon": norm.epsilon}
-    wanted = bool(draft.ranges) or not is_upcast(norm)
+    wanted = bool(draft.ranges) or not _is_upcast(norm)
     return Candidate(op, operands, attributes, result, nodes, wanted)
 
 
@@ -80,3 +94,32 @@ def _covers(weights: Value, sizes: tuple[int | None, ...]) -> bool:
     return all(
         n and (n == size or (size is None and n > 1)) for n, size in zip(shape, sizes, strict=True)
     )
+
+
+def axes_of(draft: Draft, norm: Norm) -> list[int] | None:
+    """The axes that all its means take, counted from the end where the rank is known."""
+    found = set()
+    for mean in norm.means:
+        axes = draft.attribute(mean, "axes")
+        if len(mean.inputs) > 1 and (tensor := mean.inputs[1].value.tensor):
+            axes = tensor.read().ravel().tolist()
+        if not (axes and draft.attribute(mean, "keepdims", 1)):
+            return None
+        rank = draft.rank(norm.x) or 0
+        found.add(tuple(sorted(axis - rank if axis >= 0 else axis for axis in axes)))
+    return list(found.pop()) if len(found) == 1 else None
+
+
+def _is_upcast(norm: Norm) -> bool:
+    """Whether the author casts to float32 here. Only a run can show that x has no need of it."""
+    return any(is_idle_cast(port.node) for port in norm.x.uses)
+
+
+def drop_casts(draft: Draft, nodes: Iterable[Node]) -> None:
+    """Bypass the idle Casts around the nodes, which would have the rules keep float32 there."""
+    ends = (v for node in nodes for v in (*node.data, *node.outputs) if not v.tensor)
+    for value in downstream(map(uncast, ends), is_idle_cast):
+        if value.node and is_idle_cast(value.node) and draft.is_free([value.node]):
+            for port in value.uses:
+                if port.node and port in draft.description.read:
+                    draft.redirect(port, uncast(value).name)

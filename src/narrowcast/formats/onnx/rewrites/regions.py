@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from narrowcast.formats.onnx.rewrites.draft import Draft
+from narrowcast.formats.onnx.rewrites.draft import DEEPEST, Draft
 from narrowcast.formats.onnx.rewrites.linearity import Form, Linearity
 from narrowcast.ir.graph import Node, Role, Value
 from narrowcast.numeric.formats import FLOAT16
@@ -13,11 +13,9 @@ from narrowcast.planning.patterns import readers, uncast
 NEAR = 2  # a value that is this close to the limit is scaled
 MARGIN = 4  # to this far below it
 SMALLEST_PEAK = 2.0**-5  # of a value that takes a factor only to pass it on
-DEEPEST = 8  # nodes to go back through, for a cheaper place to apply the factor
 
-type Pulled = tuple[
-    float, list[Value]
-]  # elements that a Mul must pass over, and the values to scale
+# The elements that a Mul must pass over, and the values to scale
+type Pulled = tuple[float, list[Value]]
 
 
 def choose(draft: Draft, linearity: Linearity) -> dict[Value, float]:

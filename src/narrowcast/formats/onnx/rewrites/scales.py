@@ -6,10 +6,12 @@ scaled by its square. So a residual stream can be scaled from where it grows lar
 """
 
 import math
+from functools import cached_property
 
 import numpy as np
-from onnx import helper
+from onnx import TensorProto, helper
 
+from narrowcast.formats.onnx.files.model import stored_tensors
 from narrowcast.formats.onnx.rewrites.draft import Draft
 from narrowcast.formats.onnx.rewrites.linearity import NORMS, Linearity
 from narrowcast.formats.onnx.rewrites.regions import choose
@@ -101,11 +103,19 @@ class _Scaler:
         if value.tensor and value.tensor.shape == value.shape and self.linearity.is_foldable(value):
             values = np.asarray(value.tensor.read() * change, "<f4")
             if len(value.uses) == 1 and not value.holder:
-                draft.overwrite(value, values.tobytes())
+                draft.editor.model.store(self._initializers[value.key], values.tobytes())
             else:
                 draft.redirect(port, b.constant(values))
         else:
             draft.redirect(port, b.add("Mul", value, change, like=value, factor=change))
+
+    @cached_property
+    def _initializers(self) -> dict[str, TensorProto]:
+        return {
+            Value(tensor.name, None, scope=index).key: tensor
+            for index, body in enumerate(self.draft.editor.bodies)
+            for tensor in stored_tensors(body)
+        }
 
     def _scale_epsilon(self, node: Node, factor: float) -> None:
         proto = self.draft.editor.node(self.draft.description.made[node.outputs[0]])

@@ -8,8 +8,7 @@ onnxruntime's optimizer treats two patterns differently once a Cast stands in th
 
 from typing import NamedTuple
 
-import numpy as np
-
+from narrowcast.formats.onnx.emitter.builder import integers
 from narrowcast.formats.onnx.rewrites.draft import Draft
 from narrowcast.ir.graph import Node, Value
 
@@ -37,15 +36,14 @@ def _fix_shape(draft: Draft, reshape: Node) -> None:
     sizes: list[int] = []
     for part in concat.data:
         unsqueezed = part.node.data[0] if part.node and part.node.op == "Unsqueeze" else part
-        if stored := _integers(unsqueezed):
+        if stored := _stored_integers(unsqueezed):
             sizes += stored
         elif _size(draft, unsqueezed.node) == (reshape.data[0], len(sizes)):
             sizes.append(0)
         else:
             return
-    result = reshape.outputs[0]
-    if not draft.attribute(reshape, "allowzero") and draft.decide(FIXED_SHAPE, result):
-        draft.before(reshape).replace(result, "Reshape", reshape.data[0], np.array(sizes, np.int64))
+    if not draft.attribute(reshape, "allowzero") and draft.decide(FIXED_SHAPE, reshape.outputs[0]):
+        draft.before(reshape).replace("Reshape", reshape.data[0], integers(*sizes))
 
 
 def _read_earlier(draft: Draft, gather: Node) -> None:
@@ -55,22 +53,22 @@ def _read_earlier(draft: Draft, gather: Node) -> None:
     reshaped = any(port.node and port.node.op == "Reshape" for port in size.of.uses)
     if reshaped or not (-len(order) <= size.axis < len(order) and draft.is_free([transpose])):
         return  # the optimizer moves no Transpose past a Reshape
-    if draft.decide(EARLIER_SIZE, result := gather.outputs[0]):
+    if draft.decide(EARLIER_SIZE, gather.outputs[0]):
         new, index = draft.before(gather), gather.inputs[1].value
-        axis = np.array(order[size.axis], np.int64).reshape([1] * len(index.shape or ()))
-        new.replace(result, "Gather", new.add("Shape", transpose.data[0]), axis)
+        axis = integers(order[size.axis]).reshape([1] * len(index.shape or ()))
+        new.replace("Gather", new.add("Shape", transpose.data[0]), axis)
 
 
 def _size(draft: Draft, gather: Node | None) -> Size | None:
     """What the node reads, if it picks one entry of a whole shape."""
     if not (gather and gather.op == "Gather" and gather.inputs[1:] and draft.is_operator(gather)):
         return None
-    shape, axes = gather.inputs[0].value.node, _integers(gather.inputs[1].value)
+    shape, axes = gather.inputs[0].value.node, _stored_integers(gather.inputs[1].value)
     if not (shape and shape.op == "Shape" and len(axes) == 1 and draft.is_operator(shape)):
         return None
     return None if draft.proto(shape).attribute else Size(shape.inputs[0].value, axes[0])
 
 
-def _integers(value: Value) -> list[int]:
+def _stored_integers(value: Value) -> list[int]:
     stored = value.tensor and value.format and not value.format.is_float and value.size <= 64
     return value.tensor.read().ravel().tolist() if value.tensor and stored else []
