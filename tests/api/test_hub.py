@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import PurePosixPath
 from urllib.parse import unquote, urlparse
@@ -48,6 +49,7 @@ class Hub(BaseHTTPRequestHandler):
         for key, value in (headers | {"ETag": tag(body), "Content-Length": len(body)}).items():
             self.send_header(key, str(value))
         self.end_headers()
+        body = body[:1] if name == self.server.cut else body
         self.wfile.write(body if self.command == "GET" else b"")
 
     do_HEAD = do_GET
@@ -63,7 +65,7 @@ def tag(data):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.fetched = set()
+        server.fetched, server.cut = set(), None
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
@@ -82,7 +84,8 @@ def hub(tmp_path, monkeypatch):
 
 
 def test_every_command_takes_an_address_and_fetches_one_format(hub, tmp_path, monkeypatch):
-    narrowcast.convert("hf://org/tiny")
+    report = narrowcast.convert("hf://org/tiny")
+    assert "onnx/model.onnx, original/other[1].safetensors, pytorch_model.bin" in report.notes[-1]
     assert hub.fetched == {"config.json", "model.safetensors"}
     assert sorted(tree(tmp_path / "work/tiny-fp16")) == ["config.json", "model.safetensors"]
     assert_same(narrowcast.load("tiny-fp16"), {n: x.astype(np.float16) for n, x in STATE.items()})
@@ -113,6 +116,34 @@ def test_a_wrong_address(hub, address, kind, cause):
         narrowcast.convert(address)
 
 
+def test_a_download_that_was_cut_is_not_used_offline(hub, monkeypatch):
+    hub.cut = "config.json"
+    monkeypatch.setattr(time, "sleep", lambda _: None)  # between the client's retries
+    with pytest.raises(FileError, match="try again"):
+        narrowcast.convert("hf://org/tiny")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(FileError, match="unset HF_HUB_OFFLINE"):
+        narrowcast.convert("hf://org/tiny")
+    hub.cut = None
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    assert "config.json" in tree(narrowcast.convert("hf://org/tiny").destination)
+
+
+@pytest.mark.parametrize(
+    ("inner", "result"), [("", "tiny-fp16"), ("model.safetensors", "model.fp16.safetensors")]
+)
+def test_no_default_result_goes_into_the_cache(hub, tmp_path, monkeypatch, inner, result):
+    narrowcast.inspect("hf://org/tiny")
+    snapshot = tmp_path / "cache/models--org--tiny/snapshots" / COMMIT
+    before = tree(tmp_path / "cache")
+    assert narrowcast.convert(snapshot / inner).destination.resolve() == tmp_path / "work" / result
+    monkeypatch.chdir(snapshot)
+    with pytest.raises(UsageError, match="pass -o"):
+        narrowcast.convert(inner or ".")
+    narrowcast.convert(inner or ".", f"{tmp_path}/")
+    assert (tmp_path / result).exists() and tree(tmp_path / "cache") == before
+
+
 def test_offline_without_a_copy(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(FileError, match="cannot be fetched"):
@@ -138,12 +169,20 @@ def test_offline_without_a_copy(hub, monkeypatch):
         (
             "onnx",
             "tokenizer.json onnx/model.onnx onnx/model.onnx_data",
-            "model.safetensors onnx/m_q4f16.onnx onnx/m_fp16.onnx onnx/m_fp16.onnx_data",
+            "model.safetensors onnx/model_q4f16.onnx onnx/model_fp16.onnx "
+            "onnx/model_fp16.onnx_data onnx/model_qint8_avx512.onnx",
         ),
         ("onnx/a.onnx", "config.json onnx/a.onnx onnx/a.onnx.data", "README.md onnx/b.onnx"),
+        (
+            "",
+            "config.json model.safetensors head.pt vocoder/w.safetensors vad.onnx small.tflite",
+            "model.onnx whole.gguf",
+        ),
+        ("", "config.json onnx/model.onnx onnx/tail_q4.onnx voices/af.bin", "onnx/model_q4.onnx"),
         ("m.ncnn.param", "m.ncnn.param m.ncnn.bin", "n.ncnn.bin"),
     ],
 )
 def test_what_is_needed(inner, needed, needless):
-    names = set(map(PurePosixPath, f"{needed} {needless}".split()))
+    names = map(PurePosixPath, f"{needed} {needless}".split())
+    names = {name: 1 if "small" in name.name else 100 for name in names}
     assert sorted(map(str, _needed(names, PurePosixPath(inner)))) == sorted(needed.split())

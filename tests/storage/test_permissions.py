@@ -28,7 +28,7 @@ def usual_umask():
 def test_a_folder_and_its_files_stay_private(tmp_path):
     model = make_checkpoint(tmp_path / "m", [{"a": weights(40)}])
     (model / "keys").mkdir(0o710)
-    (model / "keys/.env").touch(0o600)
+    (model / "keys/names.txt").touch(0o600)
     model.chmod(0o700)
     out = narrowcast.convert(model).destination
     for path in (model, *model.rglob("*")):

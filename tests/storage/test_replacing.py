@@ -37,6 +37,9 @@ def test_a_trailing_slash_puts_a_folder_inside(tmp_path, model):
         ["config.json"],
         ["config.json", "mine.safetensors"],
         ["model.safetensors", "mine.onnx"],
+        ["model.safetensors", "chat_template.jinja"],
+        ["model.safetensors", "generation_config.json"],
+        ["model.safetensors", "onnx/model_fp16.onnx"],
     ],
 )
 def test_a_folder_that_is_no_earlier_result_is_refused(tmp_path, model, names):
@@ -45,6 +48,16 @@ def test_a_folder_that_is_no_earlier_result_is_refused(tmp_path, model, names):
     with pytest.raises(DestinationError):
         narrowcast.convert(model, tmp_path / "out", overwrite=True)
     assert tree(tmp_path) == before
+
+
+def test_moving_another_models_settings_away_lets_it_be_replaced(tmp_path, model):
+    out = narrowcast.convert(model).destination
+    put(out, "chat_template.jinja", "vocab.txt", "README.md")
+    with pytest.raises(DestinationError, match=r"chat_template\.jinja, vocab\.txt, which"):
+        narrowcast.convert(model, overwrite=True)
+    for name in ("chat_template.jinja", "vocab.txt"):
+        (out / name).move_into(tmp_path)
+    assert "README.md" in tree(narrowcast.convert(model, overwrite=True).destination)
 
 
 def test_a_folder_does_not_replace_a_file(tmp_path, model):

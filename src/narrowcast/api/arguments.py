@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.api.formats import HANDLERS, Handler
+from narrowcast.api.formats import FOLDER, HANDLERS, Handler
 from narrowcast.devices import DEVICES
 from narrowcast.errors import UsageError
 from narrowcast.numeric.formats import format_of
@@ -29,6 +29,7 @@ FLAGS = {
     "scaled": "--to with a scaled format",
     "tolerances": "--tolerance",
 }
+ADVICE = {"scaled": "convert the model's checkpoint", "variant": "give the model's folder"}
 
 
 def several(given: Any) -> tuple[Any, ...]:
@@ -88,7 +89,7 @@ def source_of(given: object, role: str) -> Path:
     if is_remote(given):
         from narrowcast.api import hub
 
-        return hub.local(str(given))
+        return hub.fetch(str(given)).path
     return path_of(given, role)
 
 
@@ -98,7 +99,8 @@ def is_remote(given: object) -> bool:
 
 def refuse_foreign(options: Options, handler: Handler, allowed: Iterable[str] = ()) -> None:
     """An option that the format would ignore is a misunderstanding, so say so."""
-    foreign = {name for other in HANDLERS for name in other.options} - {*handler.options, *allowed}
+    foreign = {name for other in (*HANDLERS, FOLDER) for name in other.options}
+    foreign -= {*handler.options, *allowed}
     for group in (
         options,
         options.policy,
@@ -111,5 +113,5 @@ def refuse_foreign(options: Options, handler: Handler, allowed: Iterable[str] = 
             if getattr(group, name) == getattr(default, name):
                 continue
             flag = FLAGS.get(name, "--" + name.replace("_", "-"))
-            advice = "convert the model's checkpoint" if name == "scaled" else "leave it out"
+            advice = ADVICE.get(name, "leave it out")
             raise UsageError(f"{flag} does not apply to {handler.title}; {advice}")

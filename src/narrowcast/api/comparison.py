@@ -92,7 +92,9 @@ def compare(
             result = compare_graphs(sides[0], sides[1], options)
         elif all(isinstance(side, Path | Mapping) for side in sides):
             refuse_foreign(options, TENSORS)
-            first, second = (tensors_of(side, options) for side in sides)
+            first, second = (
+                tensors_of(x, h, options) for x, h in zip(sides, handlers, strict=True)
+            )
             result = compare_tensors(first, second, options, checkpoints=handlers == [TENSORS] * 2)
         else:
             raise UsageError("a model in memory can be compared only with another ONNX model")

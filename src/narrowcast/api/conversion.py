@@ -20,7 +20,6 @@ from narrowcast.api.arguments import (
     path_of,
     refuse_foreign,
     several,
-    source_of,
     tensor_options,
 )
 from narrowcast.api.formats import (
@@ -41,9 +40,10 @@ from narrowcast.numeric.modes import Overflow, Rounding
 from narrowcast.options import Io, Options, Overrides, Policy, Targets, parse_targets
 from narrowcast.report.document import read_plan
 from narrowcast.results import Report
-from narrowcast.storage.paths import file_errors
+from narrowcast.storage.names import Name, listing
+from narrowcast.storage.paths import file_errors, hub_repository
 from narrowcast.storage.progress import Progress, silent
-from narrowcast.storage.sources import watching
+from narrowcast.storage.sources import note, watching
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -88,6 +88,7 @@ def convert(
     dtype: object = None,
     shape: Sequence[int] | None = None,
     safetensors: bool = False,
+    variant: bool = False,
     accumulate: object = None,
     plan: PathLike | None = None,
     report: PathLike | None = None,
@@ -112,7 +113,8 @@ def convert(
     ):
         replay = Overrides()
         if plan is not None:
-            planned, replay = read_plan(path_of(plan, "the plan"))
+            note([path_of(plan, "the plan")])
+            planned, replay = read_plan(Path(plan))
             settings = _replayed(settings, planned, Path(plan))
         overrides = replace(
             replay, keep=several(keep), keep_op=several(keep_op), force=several(force)
@@ -133,6 +135,7 @@ def convert(
                 dtype, shape, layout=layout, executor=executor, safetensors=safetensors
             ),
             accumulate=None if accumulate is None else format_of(accumulate),
+            variant=variant,
             overwrite=overwrite,
             progress=progress,
         )
@@ -173,19 +176,26 @@ def _run(
     settings: dict[str, Any],
     path: PathLike | None,
 ) -> Report:
-    source = source_of(src, "the source") if isinstance(src, str | os.PathLike) else None
+    source, not_fetched = None, list[Name]()
+    if is_remote(src):
+        from narrowcast.api import hub
+
+        source, not_fetched = hub.fetch(src)
+    elif isinstance(src, str | os.PathLike):
+        source = path_of(src, "the source")
     handler = handler_of(source) if source else TENSORS if isinstance(src, Mapping) else ONNX
-    if handler is FOLDER and _only_checkpoints_take(options):
-        handler = TENSORS  # which copies the ONNX models
-    refuse_foreign(options, handler)
+    if source and source.is_dir():
+        from narrowcast.api.folder_conversion import is_for_checkpoints
+
+        refuse_foreign(options, TENSORS if is_for_checkpoints(options) else handler, ["variant"])
+        handler = FOLDER
+    else:
+        refuse_foreign(options, handler)
     dst = None if named is None else path_of(named, "the destination")
     if source and (not dst or _names_a_folder(named)):
         default = default_destination(source, handler, _label(options))
-        if is_remote(src):
-            from narrowcast.api.hub import folder_name
-
-            folder = f"{folder_name(src)}-{_label(options)}"
-            default = Path(folder if source.is_dir() else default.name)
+        if not dst and hub_repository(default.resolve()):
+            raise UsageError(f"{Path.cwd()}: the hub's cache is no place for a result; pass -o")
         dst = dst / default.name if dst else default
     if dst and handler is not FOLDER:
         _refuse_other_format(handler, dst)
@@ -209,6 +219,8 @@ def _run(
         result, miss = error.report, error
         result.refusal = str(error)
     result.settings = settings
+    if not_fetched:
+        result.notes.append(f"Not fetched, as copies or training state: {listing(not_fetched)}.")
     report_file.write(result)
     if miss:
         raise miss
@@ -218,12 +230,6 @@ def _run(
 def _names_a_folder(destination: PathLike | None) -> bool:
     """As `DIR/` and `.` do. The result then goes inside."""
     return str(destination).replace(os.sep, "/").rpartition("/")[2] in ("", ".", "..")
-
-
-def _only_checkpoints_take(options: Options) -> bool:
-    policy, tensors = options.policy, options.tensors
-    eight_bit = any(target.is_float and target.bits == 8 for target in policy.targets.values())
-    return any((policy.scaled, policy.dequantize, eight_bit, tensors.safetensors, tensors.layout))
 
 
 def _label(options: Options) -> str:

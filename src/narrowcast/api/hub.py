@@ -4,40 +4,40 @@ import glob
 import hashlib
 import os
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from narrowcast.errors import FileError, MissingFileError, UsageError
-from narrowcast.storage.folders import is_weights
+from narrowcast.storage.names import INDEX, OTHER, Name, copies, format_rank, is_weights
 
-Name = PurePosixPath  # of a file in a repository
-
-ADDRESS = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/pr/\d+|[^/]+))?(?:/(.*))?", re.IGNORECASE)
-CHECKPOINTS = ((".safetensors",), (".bin", ".pt", ".pth", ".ckpt"))  # the better format first
-OTHER_MODELS = ((".onnx",), (".npy", ".npz"))
-# Copies of a model in other types, and the state of its training.
-SPARE = re.compile(r"[._-](quantized|q?u?int\d|q\d\w*|b?fp?(16|32)|bnb4|non_ema)(\b|_)|^optimizer")
-MAIN = re.compile(r"(diffusion_)?(pytorch_)?model[-.]")
+ADDRESS = re.compile(
+    r"hf://(?:models/)?([\w.-]+/[\w.-]+)(?:@(refs/pr/\d+|[^/]+))?(?:/(.*))?", re.IGNORECASE
+)
 SETTINGS = (".json", ".txt", ".model", ".jinja")  # what verification reads beside an ONNX model
+DATA_ENDING = r"(\.onnx)?[._](data(_\d+)?|weights|bin|pb)"  # of an ONNX model's external data
+SMALLEST_COPY = 1 / 8  # of a model's size: its float32 weights in 4 bits
 
 
-def local(address: str) -> Path:
-    """Fetch what a command needs into the hub's cache, and give its place there."""
+class Fetched(NamedTuple):
+    path: Path  # in the hub's cache
+    left_out: list[Name]  # the weights at that address which were not fetched
+
+
+def fetch(address: str) -> Fetched:
+    """Fetch what a command needs into the hub's cache."""
     import huggingface_hub as hub
-    from huggingface_hub import constants, errors
+    from huggingface_hub import errors
 
-    repository, revision, inner = _parsed(address)
+    match = ADDRESS.fullmatch(address)
+    if not match or ".." in (inner := Name((match[3] or "").strip("/"))).parts:
+        raise UsageError(f"{address}: not an address such as hf://OWNER/NAME[@REVISION][/PATH]")
+    repository, revision = match[1], match[2] and unquote(match[2])
     try:
-        if constants.HF_HUB_OFFLINE:
-            cached = Path(hub.snapshot_download(repository, revision=revision, allow_patterns=[]))
-            names, revision = _cached(cached), cached.name
-        else:
-            info = hub.model_info(repository, revision=revision)
-            names = {Name(file.rfilename) for file in info.siblings or ()}
-        if not (wanted := _needed(names, inner)):
+        sizes = _files(repository, revision)
+        if not (wanted := _needed(sizes, inner)):
             raise MissingFileError(
                 f"{address}: the repository has no such file or model; check the path on its page"
             )
@@ -53,97 +53,58 @@ def local(address: str) -> Path:
         ) from None
     except Exception as error:  # the client lets the errors of its HTTP library through
         cause = " ".join(str(error).split())[:200] or type(error).__name__
-        raise FileError(
-            f"{address}: cannot be fetched ({cause}); check the connection, or set "
-            "HF_HUB_OFFLINE=1 to use what is in the cache"
-        ) from error
-    return (root if inner in names else _only(root, wanted)) / inner
+        advice = "check the connection and try again; a whole copy in the cache is used under "
+        advice += "HF_HUB_OFFLINE=1"
+        if hub.constants.HF_HUB_OFFLINE:
+            advice = "unset HF_HUB_OFFLINE, as the cache has no whole copy"
+        raise FileError(f"{address}: cannot be fetched ({cause}); {advice}") from error
+    left_out = [n for n in sizes.keys() - wanted if inner in n.parents and is_weights(n.name)]
+    return Fetched((root if inner in sizes else _only(root, wanted)) / inner, left_out)
 
 
-def folder_name(address: str) -> str:
-    """What to call a folder that is fetched from this address."""
-    repository, _, inner = _parsed(address)
-    return "-".join([repository.partition("/")[2], *inner.parts])
+def _files(repository: str, revision: str | None) -> dict[Name, int]:
+    """The size of each file. Offline, the client's stored list shows what the cache lacks."""
+    import huggingface_hub as hub
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
-
-def _parsed(address: str) -> tuple[str, str | None, Name]:
-    match = ADDRESS.fullmatch(address)
-    if not match or ".." in (inner := Name((match[3] or "").strip("/"))).parts:
-        raise UsageError(f"{address}: not an address such as hf://OWNER/NAME[@REVISION][/PATH]")
-    return match[1], match[2] and unquote(match[2]), inner
-
-
-def _needed(names: Collection[Name], inner: Name) -> set[Name]:
-    """The files of one model, in one format, and the small files that describe it."""
-    if inner in names:
-        models, others = {inner}, set()
+    if not hub.constants.HF_HUB_OFFLINE:
+        entries = list(hub.list_repo_tree(repository, revision=revision, recursive=True))
     else:
-        below = [name for name in names if inner in name.parents]
-        models = set(_models(below))
-        homes = {name.parent for name in models} | {inner}
-        unused = {name.parent for name in below if is_weights(name.name)} - homes
-        others = {
-            name
-            for name in below
-            if not is_weights(name.name) and ".index." not in name.name
-            if not unused.intersection(name.parents) or name.parent in homes
+        try:
+            entries = list(hub.get_cached_repo_tree(repository, revision=revision))
+        except CachedRepoTreeNotFoundError:  # `from_pretrained` stores none
+            root = Path(hub.snapshot_download(repository, revision=revision))
+            return {name: (root / name).stat().st_size for name in _cached(root)}
+    return {Name(file.path): file.size for file in entries if isinstance(file, hub.RepoFile)}
+
+
+def _needed(sizes: Mapping[Name, int], inner: Name) -> set[Name]:
+    """Every model at the address once, with the files that go with it."""
+    if inner in sizes:
+        stem = re.escape(inner.stem)
+        companion = stem + (DATA_ENDING if inner.suffix == ".onnx" else r"\.(param|bin)")
+        is_whole = inner.suffix not in (".onnx", ".param", ".bin")
+        beside = [] if is_whole else [name for name in sizes if name.parent == inner.parent]
+        found = {inner, *(name for name in beside if re.fullmatch(companion, name.name))}
+    else:
+        below = {name.relative_to(inner) for name in sizes if inner in name.parents}
+        found = {inner / n for n in below - copies(below) if not n.name.startswith("optimizer")}
+        weights = {name for name in found if is_weights(name.name)}
+        foreign = {
+            n for n in weights if format_rank(n) == OTHER and n.suffix not in (".npy", ".npz")
         }
-    if not models:
-        return set()
-    if any(model.suffix == ".onnx" for model in models):
-        homes = {home for model in models for home in (model.parent, model.parent.parent)}
-        others |= {n for n in names if n.parent in homes and n.suffix in SETTINGS}
-        others -= {name for name in others if ".index." in name.name}
-    return models | others | {n for n in names for model in models if _belongs(n, model, inner)}
-
-
-def _models(names: list[Name]) -> Iterator[Name]:
-    """In each folder, the files of the best format. ONNX counts only without any checkpoint."""
-    homes = defaultdict(list)
-    for name in names:
-        if is_weights(name.name):
-            homes[name.parent].append(name)
-    configured = {name.parent for name in names if name.name == "config.json"}
-    exported = {name.parent for name in names if name.suffix in (".onnx", ".xml")}
-    for formats in (CHECKPOINTS, OTHER_MODELS):
-        chosen = {home: best for home, held in homes.items() if (best := _best(held, formats))}
-        for home in exported if formats is CHECKPOINTS else ():  # where .bin is no PyTorch file
-            if home in chosen and not (MAIN.match(chosen[home][0].name) or home in configured):
-                del chosen[home]
-        if chosen:
-            # Beside folders with a configuration, others hold the same weights for other tools.
-            main = configured.intersection(chosen) or chosen
-            yield from (name for home in main for name in chosen[home])
-            return
-
-
-def _best(held: list[Name], formats: tuple[tuple[str, ...], ...]) -> list[Name]:
-    for suffixes in formats:
-        if found := [name for name in held if name.suffix.lower() in suffixes]:
-            found = [name for name in found if not SPARE.search(name.name)] or found
-            if formats is CHECKPOINTS and any(MAIN.match(name.name) for name in found):
-                return [name for name in found if not name.name.startswith("consolidated")]
-            return found
-    return []
-
-
-def _belongs(name: Name, model: Name, inner: Name) -> bool:
-    """Whether a file is the data, the other half or the index of a model's file."""
-    if name.parent != model.parent:
-        return False
-    if model.suffix == ".onnx":
-        endings = r"(\.onnx)?[._](data(_\d+)?|weights|bin|pb)"
-        return bool(re.fullmatch(re.escape(model.stem) + endings, name.name))
-    if {name.suffix, model.suffix} == {".param", ".bin"}:
-        return name.stem == model.stem
-    if model == inner or ".index." not in name.name:
-        return False
-    words = re.sub(r"-\d+-of-\d+", "", model.name).split(".")
-    return set(name.name.split(".")) == {*words, "index", "json"}
+        # A format that cannot be converted holds the same model again, unless it is too small to.
+        size = sum(sizes[name] for name in weights - foreign)
+        found -= {name for name in foreign if sizes[name] >= SMALLEST_COPY * size}
+        if weights == foreign:
+            return set()
+    homes = {home for n in found if n.suffix == ".onnx" for home in (n.parent, n.parent.parent)}
+    settings = (name for name in sizes if name.parent in homes and name.suffix in SETTINGS)
+    return found | {name for name in settings if not INDEX.search(name.name)}
 
 
 def _cached(root: Path) -> set[Name]:
-    found = (Name(path.relative_to(root).as_posix()) for path in root.rglob("*") if path.is_file())
+    found = (Name(path.relative_to(root)) for path in root.rglob("*") if path.is_file())
     return {name for name in found if ".cache" not in name.parts}
 
 
@@ -151,8 +112,7 @@ def _only(root: Path, wanted: set[Name]) -> Path:
     """A folder of just these files, so that a result does not depend on what else is cached."""
     if _cached(root) == wanted:
         return root
-    key = hashlib.sha256(repr(sorted(wanted)).encode()).hexdigest()[:16]
-    view = root / ".cache" / "narrowcast" / key
+    view = root / ".cache" / hashlib.sha256(repr(sorted(wanted)).encode()).hexdigest()[:16]
     for name in wanted:
         (view / name).parent.mkdir(parents=True, exist_ok=True)
         link = os.symlink if (root / name).is_symlink() else os.link  # as the cache itself does

@@ -52,7 +52,7 @@ def inspect(
         refuse_foreign(options, handler)
         files = handler.module.files(path) if path else []
         report_file = ReportFile.at(report, [path, *files] if path else [], overwrite)
-        facts = list(_facts_of_all(tensors_of(source, options), options))
+        facts = list(_facts_of_all(tensors_of(source, handler, options), options))
         result = Inspection(
             path,
             sum(file.stat().st_size for file in files) or sum(tensor.bytes for tensor in facts),

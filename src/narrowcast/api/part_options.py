@@ -1,14 +1,30 @@
 """The options of a job on a folder, divided so that each model gets those that concern it."""
 
-from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from narrowcast.errors import InputError
-from narrowcast.options import Options, Sample, matching
-from narrowcast.verify.workloads.samples import Unsuited
+from narrowcast.options import Checks, Options, Overrides, Sample, matching
+from narrowcast.storage.names import Name, listing
+
+if TYPE_CHECKING:
+    from narrowcast.formats.onnx.folder import Part
+
+# The fields that hold globs or are keyed by them: their option, and the field of `Names` to match
+OVERRIDES = {
+    "keep": ("--keep", "items"),
+    "force": ("--force", "items"),
+    "keep_op": ("--keep-op", "operators"),
+}
+CHECKS = {
+    "tolerances": ("--tolerance", "outputs"),
+    "output_kinds": ("--measure", "outputs"),
+}
 
 
 class Names(Struct, frozen=True):
@@ -17,86 +33,76 @@ class Names(Struct, frozen=True):
     model: str  # its path in the folder, which may come before any name, as in `m.onnx/weight`
     items: Collection[str]
     operators: Collection[str] = ()
+    inputs: Collection[str] = ()
     outputs: Collection[str] = ()
 
-    def among(self, globs: Iterable[str], names: Collection[str]) -> dict[str, str]:
+    def among(self, globs: Iterable[str], field: str) -> dict[str, str]:
         """The globs that match, each with its spelling for this model."""
-        found = {}
+        names, found = getattr(self, field), {}
         for glob in globs:
-            with suppress(InputError):
-                matching([own := glob.removeprefix(f"{self.model}/")], names, "")
+            own = pattern = glob.removeprefix(f"{self.model}/")
+            if field == "operators":  # in any case, and with or without their domain
+                names = [name.lower() for name in names]
+                pattern = own.lower().replace("::", ".").rpartition(".")[2]
+            if pattern in names or any(fnmatchcase(name, pattern) for name in names):
                 found[glob] = own
         return found
-
-    def matches(self, options: Options) -> dict[str, dict[str, str]]:
-        asked, operators = options.policy.overrides, {op.lower() for op in self.operators}
-        plain = {op: op.lower().replace("::", ".").rpartition(".")[2] for op in asked.keep_op}
-        return {
-            "--keep": self.among(asked.keep, self.items),
-            "--force": self.among(asked.force, self.items),
-            "--keep-op": {op: op for op in plain if self.among([plain[op]], operators)},
-            "--tolerance": self.among(options.checks.tolerances, self.outputs),
-            "--measure": self.among(options.checks.output_kinds, self.outputs),
-        }
 
 
 class PartOptions:
     """A name or a sample need suit only one of the models. One that suits none is a mistake."""
 
     def __init__(self, options: Options, models: list[Names]) -> None:
-        self._options = options
-        self._matches = {names.model: names.matches(options) for names in models}
-        self._refusals: dict[int, InputError] = {}  # by the sample's position
-        self._taken: set[int] = set()
+        self._options, self._models = options, {names.model: names for names in models}
+        # For each sample, why each of its files suits no model so far. None once one has used it.
+        self._samples: dict[int, dict[str, InputError | None]] = defaultdict(dict)
+        for group, table in ((options.policy.overrides, OVERRIDES), (options.checks, CHECKS)):
+            for field, (flag, kind) in table.items():
+                globs = getattr(group, field)
+                used = {glob for names in models for glob in names.among(globs, kind)}
+                matching((glob for glob in globs if glob not in used), (), flag)
+
+    def of(self, model: str) -> Options:
+        options, names = self._options, self._models[model]
         asked = options.policy.overrides
-        for flag, globs in (
-            ("--keep", asked.keep),
-            ("--force", asked.force),
-            ("--keep-op", asked.keep_op),
-            ("--tolerance", tuple(options.checks.tolerances)),
-            ("--measure", tuple(options.checks.output_kinds)),
-        ):
-            used = {glob for matches in self._matches.values() for glob in matches[flag]}
-            matching((glob for glob in globs if glob not in used), (), flag)
-
-    def run[Result](self, model: str, job: Callable[[Options], Result]) -> Result:
-        """Do the job with the model's own options, less the samples that it refuses."""
-        offered = dict(enumerate(self._options.checks.inputs))
-        while True:
-            refused: list[int] = []
-            try:
-                return job(self._options_of(model, tuple(offered.values())))
-            except Unsuited as refusal:
-                if not offered:
-                    raise
-                named = [i for i, sample in offered.items() if sample is refusal.sample]
-                refused = named or [*offered]
-                self._refusals |= dict.fromkeys(refused, refusal)
-            finally:
-                self._taken.update(() if refused else offered)
-            offered = {i: sample for i, sample in offered.items() if i not in refused}
-
-    def refuse_unused_samples(self) -> None:
-        for index in self._refusals.keys() - self._taken:
-            raise self._refusals[index]
-
-    def _options_of(self, model: str, inputs: tuple[Sample, ...]) -> Options:
-        options, matches = self._options, self._matches[model]
-        overrides = options.policy.overrides
         overrides = replace(
-            overrides.parts.get(model, overrides),
-            keep=tuple(matches["--keep"].values()),
-            force=tuple(matches["--force"].values()),
-            keep_op=tuple(matches["--keep-op"]),
-            parts={},
+            asked.parts.get(model, asked), parts={}, **_own(asked, OVERRIDES, names)
         )
-        limits = {own: options.checks.tolerances[g] for g, own in matches["--tolerance"].items()}
-        kinds = {own: options.checks.output_kinds[g] for g, own in matches["--measure"].items()}
+        checks = replace(options.checks, **_own(options.checks, CHECKS, names))
         return replace(
             options,
             policy=replace(options.policy, overrides=overrides),
-            checks=replace(
-                options.checks, inputs=inputs, tolerances=limits, output_kinds=kinds, shared=True
-            ),
+            checks=replace(checks, on_sample=self._record if len(self._models) > 1 else None),
             progress=lambda stage, done, total: options.progress(f"{model}: {stage}", done, total),
         )
+
+    def unused_samples(self) -> Iterator[str]:
+        """Refuse a sample that no model took. Yields a note if that holds for some of its files."""
+        for files in self._samples.values():
+            refusals = {Name(file): error for file, error in files.items() if error}
+            if len(refusals) == len(files):
+                raise next(iter(refusals.values()))
+            if refusals:
+                yield f"Passed over, as they suit none of the models: {listing(refusals)}."
+
+    def _record(self, sample: Sample, file: str, refusal: InputError | None) -> None:
+        files = self._samples[id(sample)]
+        files[file] = refusal and files.get(file, refusal)
+
+
+def _own(
+    group: Overrides | Checks, table: dict[str, tuple[str, str]], names: Names
+) -> dict[str, Any]:
+    """The group's fields, with only the globs that match in this model."""
+    fields: dict[str, Any] = {}
+    for field, (_, kind) in table.items():
+        spellings = names.among(given := getattr(group, field), kind)
+        if isinstance(given, tuple):
+            fields[field] = tuple(spellings.values())
+        else:
+            fields[field] = {own: given[glob] for glob, own in spellings.items()}
+    return fields
+
+
+def names_of(part: Part) -> Names:
+    return Names(str(part.name), part.names, part.operators, part.inputs, part.outputs)

@@ -73,6 +73,11 @@ def _choice(*choices: str) -> click.Choice[str]:
 @shared.dtype_option
 @shared.shape_option
 @click.option("--safetensors", is_flag=True, help="Write a folder's PyTorch files as safetensors.")
+@click.option(
+    "--variant",
+    is_flag=True,
+    help="Keep a folder's models, and add the results beside them, as in onnx/model_fp16.onnx.",
+)
 @click.option("--accumulate", metavar="TYPE", help="TOSA's accumulators.  [default: float32]")
 @click.option("--plan", metavar="FILE", help="Replay the decisions in a .json report.")
 @shared.report_option

@@ -1,68 +1,74 @@
-"""A model's folder: which files it holds, and which of them are weights."""
+"""Walking a model's folder, past what is no part of a model."""
 
 import os
 import re
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
 
 from narrowcast.errors import InputError
 from narrowcast.storage import STAGING_PREFIX
-from narrowcast.storage.paths import member
+from narrowcast.storage.names import Name, is_weights
+from narrowcast.storage.paths import PrivateFileError, is_hidden, member
 from narrowcast.storage.sources import note
 
 MAX_ENTRIES = 100_000
 MAX_DEPTH = 32
 
-# Records of the source's download, which would be false beside other weights.
-BOOKKEEPING = (".git", ".cache")
-MAC_FORK = "._"  # what macOS puts beside each file on a foreign disk
-WEIGHTS = re.compile(
-    r"\.(safetensors|bin|pt|pth|ckpt|pkl|h5|keras|msgpack|ot|onnx|onnx[_.]data(_\d+)?|ort|gguf|ggml"
-    r"|tflite|pb|mlmodel|nemo|pdparams|pdiparams|engine|npy|npz|data-\d+-of-\d+)$",
+# Results get uploaded. Most keys and tools' records are hidden files, and these are the others.
+PRIVATE = re.compile(
+    r"id_(rsa|dsa|ecdsa|ed25519)|_netrc|(hf_)?token|hf_token\.txt|stored_tokens|kaggle\.json"
+    r"|(credentials?|secrets?)(\.\w+)?|.*\.(env|pem|p12|pfx|key)|wandb|__pycache__|__MACOSX",
     re.IGNORECASE,
 )
-NO_WEIGHTS = re.compile(r"training_args|rng_state|^scheduler\.|^scaler\.|^tokenizer|^\._")
+UNFINISHED = (".incomplete", ".part", ".crdownload", ".aria2")  # what downloaders add to a name
 
 
-def is_weights(name: str) -> bool:
-    """Whether a file's name is that of a model's weights, in any format."""
-    return bool(WEIGHTS.search(name)) and not NO_WEIGHTS.search(name)
+class Listing(NamedTuple):
+    files: list[Name]  # sorted
+    left_out: list[Name]  # files and folders
 
 
-def onnx_names(names: list[PurePosixPath]) -> list[PurePosixPath]:
-    return [n for n in names if n.suffix.lower() == ".onnx" and not n.name.startswith(MAC_FORK)]
+def list_folder(folder: Path) -> Listing:
+    """Every file below the folder. A link that leaves it is refused."""
+    found, seen = Listing([], []), 0
+
+    def walk(inner: Name, above: tuple[str, ...]) -> None:
+        nonlocal seen
+        if (real := os.path.realpath(folder / inner)) in above:
+            raise InputError(f"{folder}: {str(inner)!r} links to a folder that holds it; remove it")
+        if len(above) > MAX_DEPTH:
+            raise InputError(f"{folder}: nests over {MAX_DEPTH} folders deep; name a model's own")
+        for entry in sorted(os.scandir(real), key=lambda entry: entry.name):
+            if (seen := seen + 1) > MAX_ENTRIES:
+                raise InputError(f"{folder}: holds over {MAX_ENTRIES:,} files; name a model's own")
+            if entry.name.startswith(STAGING_PREFIX):
+                continue
+            if _is_private(folder, name := inner / entry.name, entry):
+                found.left_out.append(name)
+            elif name.suffix in UNFINISHED and is_weights(name.stem):
+                raise InputError(f"{folder / name}: an unfinished download; finish or remove it")
+            elif entry.is_file():
+                found.files.append(name)
+            else:
+                walk(name, (*above, real))
+
+    walk(Name(), ())
+    note(folder / name for name in found.files)
+    return found
 
 
-def list_files(folder: Path) -> list[PurePosixPath]:
-    """Every file below the folder, sorted. A link that leaves it is refused."""
-    files = []
-    for seen, (name, is_file) in enumerate(_walk(folder, PurePosixPath(), ())):
-        if seen == MAX_ENTRIES:
-            raise InputError(f"{folder}: holds over {MAX_ENTRIES:,} files; name one model's folder")
-        if is_file:
-            files.append(name)
-    note(folder / name for name in files)
-    return files
+def size_of_files(folder: Path, names: Iterable[Name]) -> int:
+    return sum((folder / name).stat().st_size for name in names)
 
 
-def _walk(
-    folder: Path, inner: PurePosixPath, above: tuple[str, ...]
-) -> Iterator[tuple[PurePosixPath, bool]]:
-    real = os.path.realpath(folder / inner)
-    if real in above:
-        raise InputError(
-            f"{folder}: {str(inner)!r} links to a folder that holds it; remove the link"
-        )
-    if len(above) > MAX_DEPTH:
-        raise InputError(f"{folder}: nests over {MAX_DEPTH} folders deep; name one model's folder")
-    for entry in sorted(os.scandir(real), key=lambda entry: entry.name):
-        name = inner / entry.name
-        if entry.name in BOOKKEEPING or entry.name.startswith(STAGING_PREFIX):
-            continue
-        if not (entry.is_file(follow_symlinks=False) or entry.is_dir(follow_symlinks=False)):
-            member(folder, str(name), folder)
-        if entry.is_file():
-            yield name, True
-        else:
-            yield name, False
-            yield from _walk(folder, name, (*above, real))
+def _is_private(folder: Path, name: Name, entry: os.DirEntry[str]) -> bool:
+    if is_hidden(entry.name) or PRIVATE.fullmatch(entry.name):
+        return True
+    if entry.is_file(follow_symlinks=False) or entry.is_dir(follow_symlinks=False):
+        return False
+    try:
+        real = member(folder, str(name), folder).resolve()
+    except PrivateFileError:
+        return True
+    return bool(PRIVATE.fullmatch(real.name))

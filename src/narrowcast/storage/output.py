@@ -9,10 +9,10 @@ from pathlib import Path
 
 from narrowcast.errors import DestinationError, FileError, NarrowcastError
 from narrowcast.storage import STAGING_PREFIX
-from narrowcast.storage.folders import is_weights
+from narrowcast.storage.names import Name, is_weights, model_of
 from narrowcast.storage.permissions import inherit
-from narrowcast.storage.replacing import not_a_result, publish, unused_name
-from narrowcast.storage.sources import note, settle
+from narrowcast.storage.replacing import publish, unused_name
+from narrowcast.storage.sources import note, reserve, settle
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -53,17 +53,25 @@ def _refuse_clashes(destinations: Sequence[Path], sources: Iterable[Path], overw
 
 
 def _refuse_other_folder(destination: Path, sources: list[Path]) -> None:
-    """A folder is replaced only by a folder, and only if it has weights where the source does."""
+    """A folder is replaced only by a folder, and only if it holds one of the same models."""
     if destination.is_symlink() or not destination.is_dir():
         return
     if not (root := next((source for source in sources if source.is_dir()), None)):
         raise DestinationError(
             f"{destination}: is a folder; name a file, or end the name in {os.sep} to write inside"
         )
-    homes = {destination / s.parent.relative_to(root) for s in sources if root in s.parents}
-    held = (path.name for home in homes if home.is_dir() for path in home.iterdir())
-    if any(destination.iterdir()) and not any(map(is_weights, held)):
-        raise not_a_result(destination)
+    models = {model_of(Name(s.relative_to(root))) for s in sources if root in s.parents}
+    held = (
+        home / path.name
+        for home in {model.parent for model in models}
+        for path in (destination / home).glob("*")
+        if is_weights(path.name)
+    )
+    if any(destination.iterdir()) and models.isdisjoint(map(model_of, held)):
+        raise DestinationError(
+            f"{destination}: holds other files than an earlier result, so it is not replaced; "
+            f"-o {destination}{os.sep} puts the result inside it"
+        )
 
 
 @contextmanager
@@ -114,6 +122,7 @@ def _prepare(
         raise
     except OSError as error:
         raise _unwritable(destinations[0], error) from error
+    reserve(destinations)
     return [(stages[place.parent] / place.name, place) for place in places]
 
 

@@ -9,6 +9,21 @@ from narrowcast.errors import FileError, InputError, MissingFileError, Narrowcas
 from narrowcast.storage.sources import note
 
 LFS_POINTER = b"version https://git-lfs"
+# The only hidden places that a link may lead into: where git-annex, Git LFS and DVC keep weights
+STORES = (".git/annex/objects", ".git/lfs/objects", ".dvc/cache")
+
+
+class PrivateFileError(InputError):
+    """A path leads to a hidden file, such as `.git/config`, which may hold a secret."""
+
+
+class NotFetchedError(InputError):
+    """A file is only Git LFS's stand-in for the data."""
+
+
+def is_hidden(name: str) -> bool:
+    """`.gitattributes` does not count: the hub needs it to take large files."""
+    return name.startswith(".") and name != ".gitattributes"
 
 
 def exists(path: Path) -> bool:
@@ -32,10 +47,18 @@ def member(folder: Path, name: str, named_by: Path) -> Path:
     if not os.path.lexists(path):
         path = folder.joinpath(*spelled.parts)  # as written on Windows
     real, home = Path(os.path.realpath(path)), Path(os.path.realpath(folder))
-    if not any(real.is_relative_to(root) for root in (home, *_blob_folders(home))):
+    # A snapshot links into its repository's blobs, and those may link on to the whole cache's.
+    blobs = [repo / "blobs", repo.parent / "blobs"] if (repo := hub_repository(home)) else []
+    if not any(map(real.is_relative_to, (home, *blobs))):
         raise InputError(
             f"{named_by}: {name!r} is a link that leads outside the folder; "
             "replace it with a copy of the file"
+        )
+    inner = real.relative_to(home) if real.is_relative_to(home) else Path()
+    if any(map(is_hidden, inner.parts)) and not any(map(inner.is_relative_to, STORES)):
+        raise PrivateFileError(
+            f"{named_by}: {name!r} is a hidden file or links to one, so it is not read; "
+            "export the model again under a plain name"
         )
     if not exists(real):
         raise MissingFileError(
@@ -52,7 +75,7 @@ def refuse_pointer(path: Path) -> None:
     note([path])  # this is the first look that a reader takes
     with path.open("rb") as file:
         if file.read(len(LFS_POINTER)) == LFS_POINTER:
-            raise InputError(f"{path}: a Git LFS pointer, not the data; run `git lfs pull`")
+            raise NotFetchedError(f"{path}: a Git LFS pointer, not the data; run `git lfs pull`")
 
 
 @contextmanager
@@ -69,8 +92,7 @@ def file_errors(subject: object) -> Iterator[None]:
         raise failure from error
 
 
-def _blob_folders(folder: Path) -> list[Path]:
-    """Hugging Face's `CACHE/REPO/snapshots/...` link into `REPO/blobs`, and on to `CACHE/blobs`."""
-    repos = [above.parent for above in folder.parents if above.name == "snapshots"]
-    caches = [repo.parent for repo in repos if "--" in repo.name]
-    return [home / "blobs" for home in (*repos, *caches)]
+def hub_repository(path: Path) -> Path | None:
+    """For a path in `CACHE/models--OWNER--NAME/snapshots/` of Hugging Face, the folder above."""
+    homes = (above.parent for above in (path, *path.parents) if above.name == "snapshots")
+    return next((home for home in homes if "--" in home.name), None)

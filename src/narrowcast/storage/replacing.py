@@ -2,32 +2,28 @@
 
 import ctypes
 import errno
-import json
 import os
+import re
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 from narrowcast.errors import DestinationError
 from narrowcast.storage import STAGING_PREFIX
-from narrowcast.storage.folders import is_weights
-from narrowcast.storage.permissions import restrict
+from narrowcast.storage.names import is_weights, listing, unsharded
+from narrowcast.storage.permissions import access_of, restrict
 
 type Move = tuple[Path, Path]  # a finished output, and its place
 
 RENAME_EXCHANGE = 2  # on macOS too, as RENAME_SWAP
-INDEX = ".index.json"  # of a model's shards
+# What loaders read if they find it beside a model: configs, templates, code and vocabularies
+SETTINGS = re.compile(r"\.(json|jinja|model|spm|tiktoken|py)$|^(vocab|merges)|tokens\.txt$")
+FOUND_IN_SUBFOLDERS = (".onnx", ".jinja")
+REPORT = re.compile(rb'\{\s*"version": \d+,\s*"kind"')  # how one of ours starts
 
 
 def unused_name(folder: Path) -> Path:
     return folder / f"{STAGING_PREFIX}{os.urandom(8).hex()}"
-
-
-def not_a_result(folder: Path) -> DestinationError:
-    return DestinationError(
-        f"{folder}: holds other files than an earlier result, so it is not replaced; "
-        f"-o {folder}{os.sep} puts the result inside it"
-    )
 
 
 def publish(moves: list[Move]) -> None:
@@ -44,58 +40,45 @@ def publish(moves: list[Move]) -> None:
         _sync(folder)
 
 
-def _steps(new: Path, old: Path, top: bool = True) -> Iterator[tuple[Path | None, Path]]:
-    """What goes to each place. None clears a place. A folder with strangers in it stays."""
-    if old.is_symlink() or not old.exists():
+def _steps(new: Path, old: Path) -> Iterator[tuple[Path | None, Path]]:
+    """What goes to each place. None clears a place. A folder with the user's files in it stays."""
+    if old.is_symlink() or not old.exists() or (new.is_file() and old.is_file()):
         yield new, old
-    elif new.is_dir() != old.is_dir():
+        return
+    if new.is_dir() != old.is_dir():
         kinds = ("file", "folder") if new.is_dir() else ("folder", "file")
         raise DestinationError("{}: is a {}, and the result a {}; name another".format(old, *kinds))
-    elif new.is_file():
-        yield new, old
-    else:
-        if top and any(old.iterdir()) and not _replaces_a_model(new, old):
-            raise not_a_result(old)
-        yield from _folder_steps(new, old)
-
-
-def _folder_steps(new: Path, old: Path) -> Iterator[tuple[Path | None, Path]]:
     names = {path.name for path in new.iterdir()}
     left = {path.name for path in old.iterdir()} - names
-    stale = left & _parts_of_replaced(old, names)
-    if any(map(is_weights, names)) and (other := sorted(filter(is_weights, left - stale))):
+    models = set(map(unsharded, names))
+    old_shards = {name for name in left if unsharded(name) in models and (old / name).is_file()}
+    if others := [found for name in sorted(left - old_shards) for found in _loadable(old / name)]:
         raise DestinationError(
-            f"{old}: holds {other[0]}, which is no part of the result and could be loaded in its "
-            "place; move it away, or choose another destination"
+            f"{old}: holds {listing(path.relative_to(old) for path in others)}, which the result "
+            "lacks and a loader could take for a part of it; move that away, or choose another "
+            "destination"
         )
-    steps = [step for name in sorted(names) for step in _steps(new / name, old / name, top=False)]
-    if left == stale and all(place.parent == old for _, place in steps):
+    steps = [step for name in sorted(names) for step in _steps(new / name, old / name)]
+    if left == old_shards and all(place.parent == old for _, place in steps):
         yield new, old
     else:
-        restrict(old, [new])
+        restrict(old, access_of([new]))
         yield from steps
-        yield from ((None, old / name) for name in stale)
+        yield from ((None, old / name) for name in old_shards)
 
 
-def _replaces_a_model(new: Path, old: Path) -> bool:
-    return any(
-        (old / path.relative_to(new)).exists()
-        or _parts_of_replaced(old / path.parent.relative_to(new), {path.name})
-        for path in new.rglob("*")
-        if is_weights(path.name.removesuffix(INDEX))
-    )
-
-
-def _parts_of_replaced(old: Path, names: set[str]) -> set[str]:
-    """The files of the models that `names` replace. The earlier one may have other shards."""
-    parts = set()
-    for model in {name.removesuffix(INDEX) for name in names}:
-        if (old / model).is_file():
-            parts.add(model)
-        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            shards = json.loads((old / (model + INDEX)).read_bytes())["weight_map"].values()
-            parts |= {model + INDEX, *(s for s in shards if is_weights(s) and (old / s).is_file())}
-    return parts
+def _loadable(path: Path) -> Iterator[Path]:
+    """The files here that would change what the folder around them loads as."""
+    if path.name.startswith("."):
+        return
+    if path.is_dir():
+        yield from (inner for inner in path.rglob("*") if inner.suffix in FOUND_IN_SUBFOLDERS)
+    elif is_weights(path.name):
+        yield path
+    elif SETTINGS.search(path.name) and path.is_file():
+        with path.open("rb") as file:
+            if not REPORT.match(file.read(64)):
+                yield path
 
 
 def _take(steps: list[tuple[Path | None, Path]], stages: dict[Path, Path]) -> None:

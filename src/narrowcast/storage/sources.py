@@ -1,4 +1,4 @@
-"""Noticing that a source changed while it was in use.
+"""Noticing that a source changed while it was in use, or that an output would replace it.
 
 Weights are read once to verify them and again to write them, so a change in between would give a
 result that was never run. Readers `note` each file first, and outputs appear only after `settle`.
@@ -10,29 +10,27 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
-from narrowcast.errors import SourceChangedError
+from narrowcast.errors import DestinationError, SourceChangedError
 from narrowcast.storage import STAGING_PREFIX
 
 type Stamp = tuple[int, ...] | None
 
 _noted: ContextVar[dict[Path, Stamp]] = ContextVar("noted")
+_reserved: ContextVar[set[Path]] = ContextVar("reserved")
 
 
 @contextmanager
 def watching() -> Iterator[None]:
     """Fail if a noted file changes. That error replaces any other, which it probably caused."""
-    token = _noted.set({})
-    try:
-        yield
-    except SourceChangedError:
-        raise
-    except Exception:
+    with _noted.set({}), _reserved.set(set()):
+        try:
+            yield
+        except SourceChangedError:
+            raise
+        except Exception:
+            settle()
+            raise
         settle()
-        raise
-    else:
-        settle()
-    finally:
-        _noted.reset(token)
 
 
 def note(paths: Iterable[Path]) -> None:
@@ -43,10 +41,20 @@ def note(paths: Iterable[Path]) -> None:
             noted[path] = _stamp(path)
 
 
+def reserve(paths: Iterable[Path]) -> None:
+    """Remember where outputs will go. Which files a job reads is known only when it ends."""
+    _reserved.get(set()).update(paths)
+
+
 def settle() -> None:
     """Check the noted files for the last time: all reading is done."""
     noted = _noted.get({})
+    outputs = {stamp[:2]: path for path in _reserved.get(set()) if (stamp := _stamp(path))}
     for path, stamp in noted.items():
+        if stamp and (output := outputs.get(stamp[:2])):
+            raise DestinationError(
+                f"{output}: this job reads that file, so nothing was written; choose another name"
+            )
         if _stamp(path) != stamp:
             raise SourceChangedError(
                 f"{path}: the source changed while it was being read, so nothing was written; "

@@ -39,7 +39,7 @@ def decide(
                 raise
             cause = "too little memory to run the model"
         gc.collect()  # what the runs held is needed for writing
-        if options.checks.inputs:
+        if options.checks.inputs and not options.checks.on_sample:  # else meant for another model
             raise InputError(f"{cause}; check --inputs, or use --weights-only or --no-verify")
     variant = rewriter({})
     planner = variant.planner(options, Measurer())

@@ -45,7 +45,7 @@ def test_shards_index_config_and_other_files(tmp_path):
     report = narrowcast.convert(model, to="bf16")
     out = tmp_path / "m-bf16"
     assert tree(model) == before
-    assert set(tree(out)) == set(before) - {".git", ".git/HEAD"}
+    assert set(tree(out)) == set(before) - {".git", ".git/HEAD", f"._{FIRST}"}
     assert tree(out)["tokenizer.json"] == b"tokenizer.json"
     assert_same(read_safetensors(out / SECOND), {"b.weight": weights(5, seed=1, dtype="bfloat16")})
     assert document(out / INDEX)["metadata"] == {"total_parameters": 7, "total_size": 24 + 24 + 10}
@@ -53,7 +53,8 @@ def test_shards_index_config_and_other_files(tmp_path):
         json.dumps(config).replace("float32", "bfloat16")
     )
     assert report.notes == [
-        "Copied but not converted, being in other formats: pytorch_model.bin, tf/m.h5."
+        "Copied but not converted: pytorch_model.bin, tf/m.h5.",
+        f"Left out, as no part of a model: ._{FIRST}, .git.",
     ]
 
 
@@ -81,12 +82,21 @@ def test_float16_computation_is_never_asked_for_without_a_run(model):
 
 @pytest.mark.parametrize("to", ["float16", "float8_e4m3fn"])
 @pytest.mark.parametrize(
-    ("config", "key"), [({"a": 1}, "dtype"), ({"torch_dtype": None}, "torch_dtype")]
+    ("config", "key"),
+    [({"model_type": "unknown"}, "dtype"), ({"torch_dtype": None}, "torch_dtype")],
 )
 def test_a_config_without_a_type_gets_the_sources(tmp_path, to, config, key):
     model = make_checkpoint(tmp_path / "m", [{"w": weights(8, 8, dtype="bfloat16")}], config)
-    out = narrowcast.convert(model, to=to).destination
+    out = narrowcast.convert(model, to=to, verify=False).destination
     assert document(out / "config.json") == config | {key: "bfloat16"}
+
+
+@pytest.mark.parametrize("to", ["float16", "bfloat16"])
+def test_another_librarys_config_gets_no_new_key(tmp_path, to):
+    """sentence-transformers passes each key of a Dense module's config to its constructor."""
+    model = make_checkpoint(tmp_path / "m", SHARDS, {"in_features": 4, "out_features": 3})
+    out = narrowcast.convert(model, to=to).destination
+    assert tree(out)["config.json"] == tree(model)["config.json"]
 
 
 def test_the_type_of_the_onnx_files_is_not_ours_to_change(tmp_path):

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from narrowcast.errors import NoGainError, ToleranceError, UsageError
 from narrowcast.formats.checkpoints import kinds
-from narrowcast.formats.checkpoints.checkpoint import FolderConversion
+from narrowcast.formats.checkpoints.checkpoint import CheckpointConversion
 from narrowcast.formats.checkpoints.contents import SAFETENSORS
-from narrowcast.formats.checkpoints.folder import Name, Shard, ShardedModel, read_folder
+from narrowcast.formats.checkpoints.folder import Shard, ShardedModel, read_folder, weight_files
 from narrowcast.formats.checkpoints.layout import Layout
 from narrowcast.formats.checkpoints.models import Result, convert_models, prepared
 from narrowcast.numeric.formats import FLOAT16, Format
@@ -17,26 +17,39 @@ from narrowcast.planning.representability import ALMOST_NOTHING
 from narrowcast.planning.weights import damage_notes, listed
 from narrowcast.reasons import Why
 from narrowcast.results import Decision, Report
-from narrowcast.storage.folders import list_files
+from narrowcast.storage.folders import list_folder, size_of_files
+from narrowcast.storage.names import Name
 from narrowcast.storage.output import staged
 from narrowcast.storage.tensor import Tensor
 
 
 def convert(source: Path, destination: Path, options: Options) -> Report:
+    """One file. `api.folders` stages a folder, and calls `convert_folder`."""
     Layout.parse(options.tensors.layout)
-    is_folder, sources = source.is_dir(), files(source)
-    if is_folder and kinds.kind_for(destination) and not destination.is_dir():
-        raise UsageError(
-            f"{destination}: a folder converts to a folder; name one of its files instead"
-        )
-    kind = "checkpoint" if is_folder else kinds.kind_of(source)
-    left = {source / name for name in options.tensors.leave}
-    report = Report(kind, source, None, _size(set(sources) - left), 0, [])
-    with staged([destination], [source, *sources], overwrite=options.overwrite) as [output]:
+    report = Report(kinds.kind_of(source), source, None, source.stat().st_size, 0, [])
+    with staged([destination], [source], overwrite=options.overwrite) as [output]:
         seen = source.absolute() if options.tensors.executor else source  # by other processes
-        (_convert_folder if is_folder else _convert_file)(seen, output, options, report)
+        _convert_file(seen, output, options, report)
     report.destination = destination
-    _refuse_miss(report, "written as forced, but wrong")
+    return report
+
+
+def convert_folder(job: CheckpointConversion) -> Report:
+    """Write and verify the weights. The sizes in the report are theirs alone."""
+    options, names = job.options, job.new_names
+    report = Report("checkpoint", job.source, None, size_of_files(job.source, names), 0, [])
+    held = [tensor for model in job.folder.models for tensor in model.tensors]
+    kinds.refuse_needless(job.source, held, options)
+    result = job.write()
+    report.size_after = size_of_files(job.output, names.values())
+    conclude(report, result, held, options, reformatted=options.tensors.safetensors)
+    report.verification = job.verify(result)
+    report.size_after = size_of_files(job.output, names.values())  # a repair writes them again
+    if report.verification.status == "failed":
+        forced = options.policy.overrides.force or options.policy.overflow
+        report.destination = job.output if forced else None
+        outcome = "written as forced, but wrong" if forced else "nothing was written"
+        raise ToleranceError(f"{job.source}: {outcome}, as {report.verification.reason}", report)
     return report
 
 
@@ -50,12 +63,13 @@ def stored_tensors(source: Path, options: Options) -> list[Tensor]:
 
 
 def files(source: Path) -> list[Path]:
-    return [source / name for name in list_files(source)] if source.is_dir() else [source]
+    return [source / name for name in list_folder(source).files] if source.is_dir() else [source]
 
 
 def _models(source: Path, options: Options) -> list[ShardedModel]:
     if source.is_dir():
-        return read_folder(source, options).models
+        names = list_folder(source).files
+        return read_folder(source, names, weight_files(source, names), options).models
     return [ShardedModel([Shard(Name(), kinds.read(source, options))])]
 
 
@@ -74,29 +88,11 @@ def _convert_file(source: Path, output: Path, options: Options, report: Report) 
     result = convert_models([model], {Name(): output}, options, output.parent)
     if options.policy.scaled:
         result.notes.append("Loaders also need a quantization_config; converting a folder adds it.")
-    report.size_after = _size([output])
+    report.size_after = output.stat().st_size
     try:
         conclude(report, result, held, options, reformatted=kind != report.format)
     finally:
         report.decisions = [*contents.for_each_tensor(result.decisions)]
-
-
-def _convert_folder(source: Path, output: Path, options: Options, report: Report) -> None:
-    conversion = FolderConversion(source, output, options)
-    held = [tensor for model in conversion.folder.models for tensor in model.tensors]
-    kinds.refuse_needless(source, held, options)
-    result = conversion.write()
-    report.size_after = _size(output.rglob("*"))
-    conclude(report, result, held, options, reformatted=options.tensors.safetensors)
-    report.verification = conversion.verify(result)
-    report.size_after = _size(output.rglob("*"))
-    if not (options.policy.overrides.force or options.policy.overflow):
-        _refuse_miss(report, "nothing was written")
-
-
-def _refuse_miss(report: Report, outcome: str) -> None:
-    if report.verification and report.verification.status == "failed":
-        raise ToleranceError(f"{report.source}: {outcome}, as {report.verification.reason}", report)
 
 
 def refuse_checks(checks: Checks) -> None:
@@ -159,7 +155,3 @@ def _why_no_gain(decisions: list[Decision], held: Sequence[Tensor], targets: set
     if not done and not decisions and counts.total():
         return f"no tensor has a type that --to {names} changes; --to FROM:TYPE names any other"
     return ""
-
-
-def _size(paths: Iterable[Path]) -> int:
-    return sum(path.stat().st_size for path in paths if path.is_file())

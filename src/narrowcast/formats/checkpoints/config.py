@@ -48,7 +48,12 @@ def stated_type(config: Config) -> Format | None:
 
 def with_type(config: Config, format: Format) -> Config:
     """The configuration with this type, also in each of its parts that states one."""
-    if stated_type(config) or "_class_name" in config:  # diffusers warns of keys that it lacks
+    # Only transformers takes a new key. diffusers warns of it, and sentence-transformers fails.
+    if stated_type(config) or not config.keys() & {
+        "model_type",
+        "transformers_version",
+        *TYPE_KEYS,
+    }:
         return _retyped(config, format)
     keys = [key for key in TYPE_KEYS if key in config] or ["dtype"]
     return _retyped(config, format) | dict.fromkeys(keys, format.name)

@@ -3,7 +3,8 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
-from pathlib import Path, PurePosixPath
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
@@ -15,16 +16,19 @@ from narrowcast.formats.checkpoints.config import CONFIG, Config, read_json
 from narrowcast.formats.checkpoints.contents import NPY, NPZ, PYTORCH, RAW, SAFETENSORS, Contents
 from narrowcast.options import Options
 from narrowcast.planning.weights import listed
-from narrowcast.storage.folders import MAC_FORK, is_weights, list_files
+from narrowcast.storage.folders import size_of_files
+from narrowcast.storage.names import (
+    INDEX,
+    SHARD_NUMBER,
+    copies,
+    is_weights,
+    model_of,
+    unsharded,
+)
+from narrowcast.storage.names import Name as Name
 from narrowcast.storage.paths import member
 from narrowcast.storage.tensor import Computed, Tensor
 
-Name = PurePosixPath  # of a file in the folder
-
-INDEX = re.compile(r"\.(safetensors|bin)\.index(\.\w+)?\.json$", re.IGNORECASE)
-SHARD_NUMBER = re.compile(r"-\d+-of-\d+")
-LOADED_BY_DEFAULT = re.compile(r"(diffusion_)?(pytorch_)?model[-.]")
-PREFERRED = ((SAFETENSORS,), (PYTORCH,), (NPY, NPZ))
 # An index may list these although only the tensor that they are tied to is stored.
 TIED = re.compile(
     r"(^|\.)(lm_head|embed_out|proj_out|output|output_projection|decoder|embed_tokens|shared|wte)"
@@ -100,34 +104,45 @@ class ShardedModel(Struct, frozen=True):
 class Folder(Struct, frozen=True):
     models: list[ShardedModel]
     indexes: list[Index]
-    others: list[Name]  # all files but the shards and their indexes
 
 
 def weight_files(path: Path, names: Collection[Name]) -> list[Name]:
-    """The safetensors files; without any, PyTorch's; and without those, NumPy's."""
+    """The files to convert: all safetensors, and any others that hold a model's main weights.
+
+    The rest, such as voices or samples beside a model, are data that keep their type.
+    """
     found = defaultdict(list)
-    for name in names:
-        kind = kinds.BY_SUFFIX.get(name.suffix.lower())
-        if kind in (RAW, PYTORCH):
-            is_model = is_weights(name.name) and not name.name.startswith("optimizer")
-            kind = kinds.kind_for(path / name, kinds.kind_of(path / name)) if is_model else None
-        if not name.name.startswith(MAC_FORK):
-            found[kind].append(name)
-    return next(
-        filter(None, (sorted(n for k in wanted for n in found[k]) for wanted in PREFERRED)), []
+    for name in filter(lambda name: is_weights(name.name) or name.suffix == ".safetensors", names):
+        kind = kinds.BY_SUFFIX.get(name.suffix.lower(), name.suffix.lower())
+        found[kinds.kind_for(name, kinds.kind_of(path / name)) if kind == RAW else kind].append(
+            name
+        )
+    if not (models := found[SAFETENSORS] + found[".onnx"]):
+        return sorted(found[PYTORCH] or found[NPY] + found[NPZ])
+    as_safetensors, spare = set(map(model_of, found[SAFETENSORS])), copies(names)
+    others = defaultdict(list)
+    for name in found[PYTORCH]:
+        others[model_of(name)].append(name)
+    size = size_of_files(path, models)
+    main = (
+        own
+        for model, own in others.items()
+        if model not in as_safetensors
+        if "pytorch_model" in own[0].name
+        or (spare.isdisjoint(own) and size_of_files(path, own) > size)
     )
+    return sorted(chain(found[SAFETENSORS], *main))
 
 
 def read_folder(
-    path: Path, options: Options, scratch: Path | None = None, skip: Collection[Name] = ()
+    path: Path,
+    names: Collection[Name],
+    shards: Collection[Name],
+    options: Options,
+    scratch: Path | None = None,
 ) -> Folder:
-    """`skip` are files of weights to take for other files. `scratch` is as in `kinds.read`."""
-    names = [name for name in list_files(path) if str(name) not in options.tensors.leave]
-    held = {
-        name: kinds.read(path / name, options, scratch)
-        for name in weight_files(path, names)
-        if name not in skip
-    }
+    """The models that the `shards` among the `names` make up. `scratch` is as in `kinds.read`."""
+    held = {name: kinds.read(path / name, options, scratch) for name in shards}
     homes = {name.parent for name in held}
     configs = {
         n.parent: read_json(path / n) for n in names if n.name == CONFIG and n.parent in homes
@@ -135,7 +150,7 @@ def read_folder(
     indexes = [
         index
         for name in names
-        if INDEX.search(name.name) and not name.name.startswith(MAC_FORK)
+        if INDEX.search(name.name)
         if (index := _read_index(path, name, held, configs.get(name.parent, {})))
     ]
     if not held:
@@ -144,8 +159,22 @@ def read_folder(
         raise InputError(
             f"{path}: holds no safetensors, PyTorch, .npy or .npz file; {advice}name a model file"
         )
-    taken = {*held, *(index.name for index in indexes)}
-    return Folder(_models(held, indexes, configs), indexes, [n for n in names if n not in taken])
+    _refuse_missing_shards(path, held.keys() - {s for i in indexes for s in i.shards.values()})
+    return Folder(_models(held, indexes, configs), indexes)
+
+
+def _refuse_missing_shards(folder: Path, names: Collection[Name]) -> None:
+    """Without an index, only their names say how many shards there are."""
+    numbers = defaultdict(set)
+    for name in names:
+        if match := SHARD_NUMBER.search(name.name):
+            numbers[name.parent / unsharded(name.name), int(match[2])].add(int(match[1]))
+    for (model, count), present in numbers.items():
+        if len(present) < count:
+            missing = next(n for n in range(min(1, *present), count + 1) if n not in present)
+            raise MissingFileError(
+                f"{folder / model}: shard {missing} of {count} is missing; download it"
+            )
 
 
 def _models(
@@ -158,12 +187,17 @@ def _models(
     for name, contents in held.items():
         repeats = any(uses[name.parent, tensor.name] > 1 for tensor in contents.tensors)
         prefix = f"{name}/" if repeats else f"{name.parent}/" if name.parent.name else ""
-        family = indexed.get(name) or (SHARD_NUMBER.sub("", name.name) if repeats else "")
+        family = indexed.get(name) or (unsharded(name.name) if repeats else "")
         groups[name.parent, family].append(Shard(name, contents, prefix))
 
-    def remoteness(shards: list[Shard]) -> tuple[bool, int]:
-        name = shards[0].name.name
-        return not LOADED_BY_DEFAULT.match(name), name.count(".")  # a variant has one more dot
+    def remoteness(shards: list[Shard]) -> tuple[bool, bool, int]:
+        """The config belongs to the weights that transformers loads. A variant has more dots."""
+        name = shards[0].name
+        return (
+            model_of(name).name != "model",
+            name.name.startswith("consolidated"),
+            name.name.count("."),
+        )
 
     models, configured = [], set()
     for (home, _), shards in sorted(groups.items(), key=lambda group: remoteness(group[1])):
@@ -193,7 +227,7 @@ def _read_index(
         except MissingFileError as error:
             missing.append(error)
     converted = any(shard in held for shard in shards.values())
-    if missing and (converted or not any(other.parent == name.parent for other in held)):
+    if missing and (converted or model_of(name) not in map(model_of, held)):
         raise missing[0]
     if not converted:
         return None

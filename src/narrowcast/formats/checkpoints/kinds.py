@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from importlib import import_module
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Protocol, cast
 
 from narrowcast.errors import InputError, UsageError
@@ -65,7 +65,7 @@ def kind_of(source: Path) -> str:
         return PYTORCH if file.read(len(ZIP)) == ZIP else RAW
 
 
-def kind_for(destination: Path, default: str = "") -> str:
+def kind_for(destination: PurePath, default: str = "") -> str:
     """The kind that a name asks for. `default` is the source's."""
     name = destination.name.lower()
     if name.endswith(".bin") and (default == PYTORCH or "pytorch_model" in name):
@@ -78,8 +78,8 @@ def read(
 ) -> Contents:
     """Read a file's header.
 
-    A conversion gives a folder as `scratch`. A compressed archive is then unpacked there, and the
-    checksums of a PyTorch file are checked. `bundle` says that safetensors will be written.
+    A conversion gives a folder as `scratch`. A compressed archive is then unpacked there.
+    `bundle` says that safetensors will be written.
     """
     refuse_pointer(path)
     kind = kind_of(path)

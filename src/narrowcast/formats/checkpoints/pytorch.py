@@ -113,7 +113,7 @@ def read(path: Path, options: Options, scratch: Path | None = None) -> Contents:
             "save its tensors alone"
         )
     # torch.save may be told to leave the checksums at zero.
-    checked = [name for name, m in members.items() if m.crc and (scratch or name == PICKLE)]
+    checked = [name for name, m in members.items() if m.crc]
     places = unpacked(members, scratch, options.progress, checked)
     text = _bytes(places[PICKLE])
     try:

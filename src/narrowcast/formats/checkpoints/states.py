@@ -10,13 +10,14 @@ import numpy as np
 from narrowcast.errors import InputError, UsageError
 from narrowcast.formats.checkpoints import conclude, kinds, refuse_checks
 from narrowcast.formats.checkpoints.contents import FOR_PYTORCH, Contents
-from narrowcast.formats.checkpoints.folder import Name, Shard, ShardedModel
+from narrowcast.formats.checkpoints.folder import Shard, ShardedModel
 from narrowcast.formats.checkpoints.in_memory import array_of, tensor_of, torch_of
 from narrowcast.formats.checkpoints.models import convert_models, prepared
 from narrowcast.numeric.operands import is_torch
 from narrowcast.options import Options
 from narrowcast.planning.weights import listed
 from narrowcast.results import Report
+from narrowcast.storage.names import Name
 from narrowcast.storage.output import staged
 from narrowcast.storage.pieces import Converted, size_of
 from narrowcast.storage.tensor import Tensor

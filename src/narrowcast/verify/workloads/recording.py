@@ -1,7 +1,7 @@
 """Running the original model on its workload."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import cached_property
 from itertools import chain, cycle, islice
@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from narrowcast.errors import InputError
-from narrowcast.options import Checks
+from narrowcast.options import Checks, Sample
 from narrowcast.storage.progress import Progress, silent
 from narrowcast.verify.workloads import extents, media, siblings
 from narrowcast.verify.workloads.costs import BUDGET, Costs, output_bytes
@@ -24,6 +24,8 @@ from narrowcast.verify.workloads.sound import RATES
 from narrowcast.verify.workloads.stepping import likeliest, steps_after, takes_any_length
 from narrowcast.verify.workloads.trying import Attempt, Caller
 from narrowcast.verify.workloads.variations import Variation, variations
+
+type OnSample = Callable[[Sample, str, InputError | None], None]
 
 STAGE = "Running the original"
 STREAM_STEPS, CACHE_STEPS = 1024, 8  # a recurrence may drift, and a key/value cache does not
@@ -42,7 +44,7 @@ def record(
     """
     given, unknown = find(checks.inputs, [one.name for one in model.inputs], model.read_test_data)
     recorder = Recorder(model, progress)
-    episodes = [Episode("given", steps) for steps in recorder.given(given, shared=checks.shared)]
+    episodes = [Episode("given", steps) for steps in recorder.given(given, checks.on_sample)]
     notes = passed_over(unknown, "not a kind of file that narrowcast reads") + recorder.feeder.notes
     if episodes and not beyond:
         return episodes, notes
@@ -64,8 +66,10 @@ class Recorder:
         self.source = siblings.source_of(self.interface) if depth < 2 else None
         self._hints: list[Recipe] = []
 
-    def given(self, samples: Sequence[Given], *, shared: bool = False) -> list[list[Step]]:
-        planned, size = self._planned(samples, shared), 0
+    def given(
+        self, samples: Sequence[Given], on_sample: OnSample | None = None
+    ) -> list[list[Step]]:
+        planned, size = self._planned(samples, on_sample), 0
         episodes: list[list[Step]] = []
         attempts = []
         for number, (sample, (recipe, *later)) in enumerate(planned):
@@ -135,7 +139,9 @@ class Recorder:
         later = list(islice(cycle(data), 1, most))
         return [chunks[0].step, *self._affordable(chunks[0], BUDGET / 4, least, later)]
 
-    def _planned(self, samples: Sequence[Given], shared: bool) -> list[tuple[Given, media.Calls]]:
+    def _planned(
+        self, samples: Sequence[Given], on_sample: OnSample | None
+    ) -> list[tuple[Given, media.Calls]]:
         """For each episode, its sample and the calls that this determines."""
         planned: list[tuple[Given, media.Calls]] = []
         refusals: dict[int, Unsuited] = {}
@@ -150,9 +156,13 @@ class Recorder:
                 planned += [(one, calls) for calls in self._calls(one)]
                 taken.add(id(one.sample))
                 with_arrays.update([id(one.sample)] * is_array)
+                if on_sample:
+                    on_sample(one.sample, str(one.origin), None)
             except Unsuited as error:
-                error.sample = one.sample
-                if is_array and not shared:
+                if on_sample:
+                    on_sample(one.sample, str(one.origin), error)
+                    continue
+                if is_array:
                     raise
                 refusals.setdefault(id(one.sample), error)
                 unused.append(one.origin)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from narrowcast.formats.checkpoints import kinds
 from narrowcast.formats.checkpoints.config import CONFIG, read_json
-from narrowcast.formats.checkpoints.folder import Name, Shard, ShardedModel
+from narrowcast.formats.checkpoints.folder import Shard, ShardedModel
 from narrowcast.formats.checkpoints.runner.architecture import Architecture
 from narrowcast.formats.checkpoints.runner.runner import TransformersRunner
 from narrowcast.formats.checkpoints.scaled.layers import alike_group
@@ -19,6 +19,7 @@ from narrowcast.planning.plan import Plan
 from narrowcast.planning.representability import ALMOST_NOTHING
 from narrowcast.reasons import Reason
 from narrowcast.results import Decision, Verification
+from narrowcast.storage.names import Name
 from narrowcast.verify import lossy
 from narrowcast.verify.allocator import allocate
 from narrowcast.verify.judge import Judge

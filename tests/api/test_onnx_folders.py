@@ -71,7 +71,7 @@ def copied(report):
 
 def test_the_result_has_the_same_files_and_they_load(make):
     models = {"unet/model.onnx": plain(), "onnx/model.onnx": plain(), "odd ü'[1].ONNX": plain()}
-    others = {"config.json": "{}", "tokenizer/vocab.txt": "a", "._model.onnx": "fork"}
+    others = {"config.json": "{}", "tokenizer/vocab.txt": "a"}
     folder = make(models | others, unet="weights.pb", onnx="model.onnx_data")
     np.save(folder / "voice.npy", normal(9))
     before = tree(folder)
@@ -117,7 +117,7 @@ def test_variants_are_copied(make):
 
 def test_a_name_that_says_float32_is_pointed_out(make):
     report = narrowcast.convert(make({"a.fp32.onnx": plain(), "b.onnx": plain()}), verify=False)
-    assert len(report.notes) == 1 and "float32: a.fp32.onnx." in report.notes[0]
+    assert "float32: a.fp32.onnx." in report.notes[0]
 
 
 def test_a_converted_folder_converts_again(make):
@@ -252,3 +252,62 @@ def test_models_that_would_no_longer_fit_together_are_refused(make):
     folder = make({"a.onnx": plain(result="v"), "b.onnx": plain(source="v")})
     with pytest.raises(InputError, match="leave out --io"):
         narrowcast.convert(folder, io="convert", keep="b.onnx")
+
+
+def js_settings(folder):
+    return json.loads((folder / "config.json").read_text())["transformers.js_config"]
+
+
+@pytest.mark.parametrize("variant", [False, True])
+def test_the_name_that_transformers_js_opens_holds_the_result(make, variant):
+    settings = {"kv_cache_dtype": {"fp16": "float16"}, "use_external_data_format": {"model": 2}}
+    config = json.dumps({"model_type": "x", "transformers.js_config": settings})
+    stale = narrowcast.convert(plain(), verify=False).model
+    folder = make(
+        {"onnx/model.onnx": decoder(True), "onnx/model_fp16.onnx": stale, "config.json": config},
+        onnx="model.onnx_data",
+        model_fp16="old_data",
+    )
+    report = narrowcast.convert(folder, variant=variant)
+    out = report.destination
+    names = {f"model{label}.onnx{data}" for label in ("", "_fp16") for data in ("", "_data")}
+    assert report.verified and not copied(report) and tree(out / "onnx").keys() == names
+    assert stored(onnx.load(out / "onnx/model_fp16.onnx")) == {"W": HALF}
+    assert stored(onnx.load(out / "onnx/model.onnx")) == {"W": SINGLE if variant else HALF}
+    assert js_settings(out) == {
+        "kv_cache_dtype": {"fp16": "float32"},
+        "use_external_data_format": {"model": 2, "model_fp16.onnx": 1},
+    }
+    assert 'load the result with {dtype: "fp16"}' in report.notes[-1]
+
+
+def test_the_summary_says_how_to_load_each_model(make, tmp_path):
+    models = {"encoder_model.onnx": plain(), "decoder_model_merged.onnx": decoder(True)}
+    folder = make(models | {"config.json": '{"model_type": "x"}'})
+    assert '{dtype: "fp32", subfolder: ""}' in narrowcast.convert(folder).notes[-1]
+    options = {"variant": True, "io": "state", "keep": "encoder_model.onnx"}
+    report = narrowcast.convert(folder, tmp_path / "out", **options)
+    assert '{"decoder_model_merged": "fp16", "encoder_model": "fp32"}' in report.notes[-1]
+    assert js_settings(report.destination) == {"kv_cache_dtype": {"fp16": "float16"}}
+    assert report.parts[0].destination.name == "decoder_model_merged_fp16.onnx"
+
+
+@pytest.mark.parametrize(
+    ("contents", "added"),
+    [
+        ({"encoder.onnx": plain(), "tokens.txt": "a 0"}, {"encoder.fp16.onnx"}),
+        ({"amy.onnx": plain(), "amy.onnx.json": "{}"}, {"amy_fp16.onnx", "amy_fp16.onnx.json"}),
+        ({"model_q4.onnx": four_bit()}, {"model_q4f16.onnx"}),
+    ],
+)
+def test_a_variant_is_named_as_its_ecosystem_does_and_compared(make, contents, added):
+    folder = make(contents)
+    out = narrowcast.convert(folder, variant=True).destination
+    assert tree(out).keys() - tree(folder).keys() == added
+    [difference] = narrowcast.compare(folder, out).differences
+    assert 0 < difference.error < 0.01
+
+
+def test_two_results_cannot_share_a_name(make):
+    with pytest.raises(UsageError, match=r"a_fp16\.onnx"):
+        narrowcast.convert(make({"a.onnx": plain(), "a_fp32.onnx": plain()}), variant=True)
