@@ -42,7 +42,7 @@ class Why(ReasonKind):
     NO_KERNEL = "onnxruntime cannot run the operator in {subject}"
     QUIRK = "onnxruntime {subject}"
     FAULTY_KERNEL = "onnxruntime's 16-bit kernel for the operator fails on {subject}"
-    UNCHECKED_KERNEL = "the operator's 16-bit kernel has not been checked on {subject}"
+    UNEMULATED_KERNEL = "the error of the operator's 16-bit kernel on {subject} is not known"
     LONG_AXIS = "an axis may pass 2,048, where the float16 kernel on {subject} loses its place"
     NO_FASTER = "--device {subject} computes no faster in 16 bits"
 

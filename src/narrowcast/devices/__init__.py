@@ -35,7 +35,7 @@ class Device(Struct, frozen=True, eq=False, dict=True):
 
     def effects(self, node: Node) -> list[Effect]:
         """What the node's float16 kernel does, besides rounding its result."""
-        if node.op not in self._effects:
+        if node.op not in self._effects or not (node.schema and node.outputs):
             return []
         names = {node.op, *(f"{node.op}:{mode}" for mode in node.modes)}
         names.update(f"{value.node.op}+{node.op}" for value in node.data[:1] if value.node)
@@ -44,12 +44,6 @@ class Device(Struct, frozen=True, eq=False, dict=True):
     def emulated(self, node: Node) -> Effect | None:
         """The one effect that a run must reproduce, if the node is float16."""
         return next((effect for effect in self.effects(node) if effect not in AVOIDED), None)
-
-    @cached_property
-    def narrow_sums(self) -> frozenset[str]:
-        rows = (row for row in self.rows if row.effect not in AVOIDED)
-        emulated = frozenset(op for row in rows for op in row.operators.split())
-        return emulated if self.also == () else frozenset({"CumSum"})
 
     @cached_property
     def _effects(self) -> dict[str, list[tuple[str, Effect]]]:

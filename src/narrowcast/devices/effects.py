@@ -13,7 +13,7 @@ class Effect(Enum):
     # The emulator reproduces these.
     SUM = auto()  # keeps a running sum, which gathers error, stagnates and overflows
     TOTAL = auto()  # sums in float32, but rounds the total before it divides
-    DIFFERENCE = auto()  # subtracts from 1, so that small results lose their digits
+    FORMULA = auto()  # rounds each step of an activation, such as a difference from 1
     VARIANCE = auto()  # rounds the variance and epsilon
     MEAN_SQUARE = auto()  # rounds the mean square, the squared mean and epsilon
     INVERSE = auto()  # has float32 statistics, but rounds the inverse of the deviation
@@ -22,10 +22,10 @@ class Effect(Enum):
     # The planner avoids these.
     POSITIONS = auto()  # holds positions along the spatial axes, which are exact only to 2,048
     FAULTY = auto()  # does not load, or gives gross errors
-    UNCHECKED = auto()  # has not been held against the provider
+    UNEMULATED = auto()  # does more than round, or has not been held against the provider
 
 
-AVOIDED = frozenset({Effect.POSITIONS, Effect.FAULTY, Effect.UNCHECKED})
+AVOIDED = frozenset({Effect.POSITIONS, Effect.FAULTY, Effect.UNEMULATED})
 
 
 class Row(NamedTuple):
@@ -50,9 +50,10 @@ WEBGPU = (
     Row(Effect.SUM, "AveragePool GlobalAveragePool", "nn/pool.cc"),
     Row(Effect.SUM, "Attention MultiHeadAttention GroupQueryAttention", "contrib bert/"),
     Row(Effect.SUM, "MatMulNBits", "contrib quantization/"),
-    Row(Effect.DIFFERENCE, "Erf Tanh Elu Softplus Sinh Gelu", "math/unary_elementwise_ops.cc"),
-    Row(Effect.DIFFERENCE, "BiasGelu FastGelu QuickGelu", "math/unary_elementwise_ops.h"),
+    Row(Effect.FORMULA, "Erf Tanh Elu Softplus Exp Sinh Cosh", "math/unary_elementwise_ops.cc"),
+    Row(Effect.FORMULA, "Gelu BiasGelu FastGelu QuickGelu", "math/unary_elementwise_ops.h"),
     Row(Effect.VARIANCE, "BatchNormalization", "nn/batch_norm.cc"),
+    Row(Effect.INVERSE, "InstanceNormalization", "nn/instance_norm.cc"),
     Row(Effect.INVERSE, "RMSNormalization SimplifiedLayerNormalization", "nn/layer_norm.cc"),
     Row(
         Effect.INVERSE,
@@ -62,6 +63,16 @@ WEBGPU = (
     # The first does not compile. The others overflow inside, or lose most digits.
     Row(Effect.FAULTY, "ThresholdedRelu Asinh Acosh Atanh", "math/unary_elementwise_ops.cc"),
     Row(Effect.FAULTY, "Resize:cubic Resize:tf_crop_and_resize", "tensor/resize_impl.cc"),
+    Row(Effect.UNEMULATED, "ReduceProd", "reduction/reduction_ops.cc"),
+    Row(
+        Effect.UNEMULATED,
+        """BiasSplitGelu BranchwiseRMSNorm CausalConvWithState DynamicSparseAttention EngramGate
+        GatedAdd GatedDeltaNet GatedRMSNorm HyperConnectionPostMix HyperConnectionPreMix
+        LinearAttention LinearAttentionGate MRotaryEmbedding MatMulBnb4 MatMulNBitsMlp
+        MatMulNBitsQkv MoE PackedSparseAttentionIndexer PagedAttention QMoE ScaledSiLU
+        SparseAttentionIndexer SparsePagedAttention VarlenCausalConvWithState""",
+        "contrib",
+    ),
 )
 
 # Matrix products, convolutions, pools and Softmax sum in float32 there.
@@ -75,9 +86,9 @@ CUDA = (
         "SkipLayerNormalization SkipSimplifiedLayerNormalization Add+LayerNormalization",
         "contrib bert/skip_layer_norm_impl.cu",
     ),
-    Row(Effect.DIFFERENCE, "Elu Selu Softplus", "activation/activations_impl.cu"),
-    Row(Effect.DIFFERENCE, "FastGelu Gelu:tanh", "tensor/gelu_approximate_impl.cu"),
-    Row(Effect.DIFFERENCE, "QuickGelu", "contrib activation/activations_impl.cu"),
+    Row(Effect.FORMULA, "Elu Selu Softplus", "activation/activations_impl.cu"),
+    Row(Effect.FORMULA, "FastGelu Gelu:tanh", "tensor/gelu_approximate_impl.cu"),
+    Row(Effect.FORMULA, "QuickGelu", "contrib activation/activations_impl.cu"),
     Row(Effect.ROUNDINGS, "Resize:linear", "tensor/resize_impl.cu"),
     Row(Effect.ROUNDINGS, "Upsample:linear", "tensor/upsample_impl.cu"),
     Row(Effect.ROUNDINGS, "EmbedLayerNormalization", "contrib bert/layer_norm.cuh"),

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from narrowcast.ir.graph import Graph, Node, Role, Value
+from narrowcast.ir.graph import Graph, Node, Operation, Role, Value
 from narrowcast.ir.traversal import (
     CARRIERS,
     SHIFTING,
@@ -22,7 +22,7 @@ SMALLEST_VOCABULARY = 1000
 SHORTEST_SOUND = 4096  # samples
 # How many times the change on it a level must be, if it comes from an input or from a last bias
 INPUT_LEVEL, STORED_LEVEL = 4, 32
-VOCODING = frozenset({"ConvTranspose", "DFT"})
+VOCODING = frozenset({Operation.TRANSPOSED_CONVOLUTION, Operation.DFT})
 
 
 class OutputSpec(Struct, frozen=True):
@@ -70,7 +70,7 @@ class _Guesser:
         self.graph, self.state = graph, state
         self.reads_tokens = any(map(_is_integer, graph.inputs))
         self.reads_pictures = any(len(value.shape or ()) >= 4 for value in graph.inputs)
-        self.makes_sound = any(node.op in VOCODING for node in graph.nodes)
+        self.makes_sound = any(node.operation in VOCODING for node in graph.nodes)
 
     def kinds(
         self, value: Value, nodes: list[Node], labelled: bool, level: float

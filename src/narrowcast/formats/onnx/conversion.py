@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 from onnx import ModelProto
 
+from narrowcast.devices import DEVICES
 from narrowcast.errors import InputError
 from narrowcast.formats.onnx.emitter.emitter import emit
 from narrowcast.formats.onnx.files import functions, writer
@@ -18,7 +19,7 @@ from narrowcast.formats.onnx.files.tidying import tidy
 from narrowcast.formats.onnx.importer.graphs import describe
 from narrowcast.formats.onnx.importer.scopes import Description
 from narrowcast.formats.onnx.rewrites import Rewritten, possible_splits, rewrite, with_splits
-from narrowcast.numeric.formats import BFLOAT16
+from narrowcast.numeric.formats import BFLOAT16, FLOAT16
 from narrowcast.options import Options
 from narrowcast.planning.analysis import Range
 from narrowcast.results import Report
@@ -74,8 +75,11 @@ def convert(source: Path | ModelProto, destination: Path | None, options: Option
     plan = outcome.plan
     result = emit(descriptions[plan.graph], plan)
     functions.merge(result)
-    if any(v.target is BFLOAT16 and v.node and plan.converts(v) for v in plan.graph.variables):
+    computed = {v.target for v in plan.graph.variables if v.node and plan.converts(v)}
+    if BFLOAT16 in computed:
         notes.append(BFLOAT16_NOTE)
+    if FLOAT16 in computed and (requirement := DEVICES[options.policy.device].requirement):
+        notes.append(requirement)
     report = Report("onnx", next(iter(model.files), None), None, size, 0, [], notes=notes)
     if outcome.writable and destination:
         report.size_after = writer.write(result, destination, model.files, options)

@@ -23,7 +23,7 @@ LAST_EXACT = 2 ** (FLOAT16.mantissa_bits + 1)  # of the whole numbers in float16
 WHY_AVOIDED = {
     Effect.FAULTY: Why.FAULTY_KERNEL,
     Effect.POSITIONS: Why.LONG_AXIS,
-    Effect.UNCHECKED: Why.UNCHECKED_KERNEL,
+    Effect.UNEMULATED: Why.UNEMULATED_KERNEL,
 }
 
 
@@ -39,7 +39,7 @@ def limits(analysis: Analysis) -> Iterator[Pin]:
         yield from ((v, reason) for v in graph.variables if v.node and _narrows(v))
     yield from _lost_kernels(graph, device)
     yield from _float32_operands(graph, device)
-    yield from _avoided_kernels(graph, device, Effect.UNCHECKED)
+    yield from _avoided_kernels(graph, device, Effect.UNEMULATED)
     for other in (device, *device.also):
         yield from _avoided_kernels(graph, other, Effect.FAULTY)
         yield from _avoided_kernels(graph, other, Effect.POSITIONS)

@@ -1,32 +1,13 @@
-"""The emulation of float16 sums, against a sum in NumPy and against the real provider."""
-
-from dataclasses import dataclass, field
-from itertools import count
+"""The emulation of float16 kernels, against NumPy and against the real WebGPU provider."""
 
 import numpy as np
-import onnxruntime as ort
 import pytest
-from onnx import helper
+from support.kernels import CONTRIB, RANDOM, Case, error, full, normal, uniform
 from support.webgpu import webgpu
 
-from narrowcast.devices import CPU, DEVICES, WEBGPU
-from narrowcast.formats.onnx.runner.accumulation import EMULATIONS, narrow_sum
-from narrowcast.formats.onnx.runner.providers import fallbacks, open_session
-
-RANDOM = np.random.default_rng(0)
-CONTRIB = {"domain": "com.microsoft"}
-
-
-def normal(*shape, mean=0, scale=1):
-    return (RANDOM.standard_normal(shape) * scale + mean).astype(np.float16)
-
-
-def uniform(*shape):
-    return RANDOM.random(shape).astype(np.float16)
-
-
-def full(value, *shape):
-    return np.full(shape, value, np.float16)
+from narrowcast.devices import CUDA, DEVICES, WEBGPU
+from narrowcast.devices.effects import AVOIDED, Effect
+from narrowcast.formats.onnx.runner.accumulation import EMULATIONS, SUMS
 
 
 def probabilities(*shape):
@@ -36,50 +17,6 @@ def probabilities(*shape):
 
 def up_and_down(rows, length):
     return np.concatenate([full(200, rows, length // 2), full(-200, rows, length // 2)], 1)
-
-
-@dataclass
-class Case:
-    op: str
-    inputs: list
-    attributes: dict = field(default_factory=dict)
-    opset: int = 17
-    outputs: tuple = ("y",)
-
-    def run(self, dtype=np.float32, provider=CPU.provider, emulated=False, shapes=True):
-        names = ["" if array is None else f"x{i}" for i, array in enumerate(self.inputs)]
-        nodes = [helper.make_node(self.op, names, self.outputs, **self.attributes)]
-        feeds = {
-            name: array.astype(dtype) if array.dtype.kind == "f" else array
-            for name, array in zip(names, self.inputs, strict=True)
-            if name
-        }
-        if emulated:
-            known = [feeds[name].shape if name and shapes else None for name in names]
-            fresh = map("t{}".format, count()).__next__
-            nodes = narrow_sum(nodes[0], known, self.opset, fresh, {}) or nodes
-        declared = [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-            for name, x in feeds.items()
-        ]
-        results = [helper.make_empty_tensor_value_info(name) for name in self.outputs]
-        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
-        graph = helper.make_graph(nodes, "case", declared, results)
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-        options = ort.SessionOptions()
-        if provider == CPU.provider:
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        session = open_session(model.SerializeToString(), options, provider)
-        assert not fallbacks(session)
-        result = session.run(None, feeds)[0]
-        with np.errstate(over="ignore"):
-            return result.astype(np.float16) if emulated else result
-
-
-def error(got, expected):
-    assert got.shape == expected.shape
-    distance = np.linalg.norm(got.astype(float) - expected) / (np.linalg.norm(expected) or 1)
-    return distance if np.isfinite(distance) else np.inf
 
 
 def one_by_one(a, b):
@@ -145,13 +82,14 @@ CASES = {
     "ReduceMean-constant": Case("ReduceMean", [full(0.3, 2, 4000)], {"axes": [1]}),
     **{
         op: Case(op, [normal(64, 4096, mean=1)], {"axes": [1], "keepdims": 0})
-        for op in sorted(WEBGPU.narrow_sums)
+        for op in sorted(SUMS)
         if op.startswith("Reduce") and op != "ReduceSum"
     },
     "GlobalAveragePool": Case("GlobalAveragePool", [uniform(1, 256, 7, 7)]),
     "GlobalAveragePool-overflow": Case("GlobalAveragePool", [full(100, 1, 8, 28, 28)]),
     "AveragePool": Case("AveragePool", [uniform(1, 64, 30, 30)], {"kernel_shape": [14, 14]}),
     **{op: Case(op, [normal(4096, scale=0.05)]) for op in ("Erf", "Tanh", "Elu", "Sinh")},
+    **{f"{op}-wide": Case(op, [normal(4096, scale=2)]) for op in ("Exp", "Sinh", "Cosh")},
     "Erf-wide": Case("Erf", [normal(4096)]),
     "Softplus": Case("Softplus", [normal(4096, mean=-4)]),
     "Gelu": Case("Gelu", [normal(4096, mean=-2.5, scale=0.7)], opset=20),
@@ -163,6 +101,9 @@ CASES = {
     },
     "BatchNormalization-overflow": Case(
         "BatchNormalization", [normal(1, 4, 8) / 8, *[full(1, 4)] * 2, *[full(0, 4)] * 2], TINY
+    ),
+    "InstanceNormalization-overflow": Case(
+        "InstanceNormalization", [ZEROS, *[ONES[:2]] * 2], TINIER
     ),
     "RMSNormalization-overflow": Case("RMSNormalization", [ZEROS, ONES], TINIER, opset=23),
     "SimplifiedLayerNormalization-overflow": Case(
@@ -193,17 +134,25 @@ STAGNATING = {"Conv-ones", "MatMul-constant", "MatMul-positive"}
 OVERFLOWS = [name for name in CASES if name.endswith("overflow")]
 
 
-def test_each_accumulating_operator_has_an_emulation_and_a_case():
-    listed = set().union(*(device.narrow_sums for device in DEVICES.values()))
-    assert listed == set(EMULATIONS) == {case.op for case in CASES.values()}
+def operators(rows):
+    names = (name for row in rows for name in row.operators.split())
+    return {name.rpartition("+")[2].partition(":")[0] for name in names}
+
+
+def test_each_row_has_an_emulation_and_a_case():
+    rows = [row for device in DEVICES.values() for row in device.rows if row.effect not in AVOIDED]
+    assert {row.effect for row in rows} == set(EMULATIONS)
+    assert operators(row for row in rows if row.effect is Effect.SUM) == set(SUMS)
+    emulated = operators(row for row in WEBGPU.rows if row.effect not in AVOIDED)
+    assert emulated == {case.op for case in CASES.values()}
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_real_provider_errs_at_most_twice_as_much(name):
     case, provider = CASES[name], webgpu()
     # The provider's own float32 result is the reference, so a driver's faults do not count.
-    real = error(case.run(np.float16, provider), case.run(np.float32, provider))
-    emulated = error(case.run(emulated=True), case.run())
+    real = error(case.on(provider, np.float16), case.on(provider, np.float32))
+    emulated = error(case.emulated(WEBGPU), case.exact())
     assert real / 2 <= emulated <= real * 4
 
 
@@ -211,28 +160,28 @@ def test_real_provider_errs_at_most_twice_as_much(name):
 @pytest.mark.parametrize("shapes", [True, False])
 def test_products_err_like_a_sum_in_float16(name, shapes):
     case = CASES[f"MatMul-{name}"]
-    real, exact = one_by_one(*case.inputs), case.run()
-    ratio = error(case.run(emulated=True, shapes=shapes), exact) / error(real, exact)
+    real, exact = one_by_one(*case.inputs), case.exact()
+    ratio = error(case.emulated(WEBGPU, shapes), exact) / error(real, exact)
     assert 0.75 <= ratio <= (2.5 if shapes else 5)
 
 
 @pytest.mark.parametrize("length", [1024, 4096, 10000])
 def test_a_sum_of_ones_stops_at_2048(length):
-    result = Case("MatMul", [full(1, 2, length), full(1, length, 4)]).run(emulated=True)
+    result = Case("MatMul", [full(1, 2, length), full(1, length, 4)]).emulated(WEBGPU)
     np.testing.assert_allclose(result, min(length, 2048), rtol=0.03)
 
 
 @pytest.mark.parametrize("name", OVERFLOWS)
 def test_partial_sums_overflow(name):
-    exact = CASES[name].run()
+    exact = CASES[name].exact()
     assert abs(exact.flat[-1]) < 65504
-    assert error(CASES[name].run(emulated=True), exact) >= 1
+    assert error(CASES[name].emulated(WEBGPU), exact) >= 1
 
 
 @pytest.mark.parametrize("name", sorted(CASES.keys() - OVERFLOWS - STAGNATING))
 @pytest.mark.parametrize("shapes", [True, False])
 def test_emulation_adds_only_a_small_error(name, shapes):
-    assert error(CASES[name].run(emulated=True, shapes=shapes), CASES[name].run()) < 0.03
+    assert error(CASES[name].emulated(WEBGPU, shapes), CASES[name].exact()) < 0.03
 
 
 @pytest.mark.parametrize("opset", [7, 9, 10, 11, 13, 21])
@@ -241,7 +190,7 @@ def test_emulation_adds_only_a_small_error(name, shapes):
 def test_every_opset(name, opset, shapes):
     case = CASES[name]
     case = Case(case.op, case.inputs, case.attributes, opset)
-    assert 4e-4 < error(case.run(emulated=True, shapes=shapes), case.run()) < 0.03
+    assert 4e-4 < error(case.emulated(WEBGPU, shapes), case.exact()) < 0.03
 
 
 @pytest.mark.parametrize(
@@ -262,6 +211,71 @@ def test_every_opset(name, opset, shapes):
 )
 @pytest.mark.parametrize("shapes", [True, False])
 def test_empty_zero_and_infinite_operands(case, shapes):
-    got, exact = case.run(emulated=True, shapes=shapes), case.run()
+    got, exact = case.emulated(WEBGPU, shapes), case.exact()
     assert got.shape == exact.shape
     np.testing.assert_allclose(got, exact, rtol=0.02, atol=0.2)
+
+
+def instance_norm(x, gain, bias):
+    """In float16 from the variance on, as CUDA's kernel is for a batch."""
+    wide = x.astype(np.float32)
+    variance = wide.var(-1, keepdims=True).astype(np.float16)
+    return (x - wide.mean(-1, keepdims=True).astype(np.float16)) / np.sqrt(variance + 1e-5)
+
+
+def skip_norm(x, skip, gain):
+    rows = (x + skip).astype(np.float32)
+    mean, square = (y.mean(-1, keepdims=True).astype(np.float16) for y in (rows, rows**2))
+    return (x + skip - mean) / np.sqrt(square - mean * mean)
+
+
+def skip_case(x):
+    return Case("SkipLayerNormalization", [x, 0 * x, ONES], CONTRIB)
+
+
+CHANNELS = [full(1, 8), full(0, 8)]
+ON_CUDA = {
+    "variance": (Case("InstanceNormalization", [normal(2, 8, 99), *CHANNELS]), instance_norm),
+    "variance overflows": (
+        Case("InstanceNormalization", [normal(2, 8, 99, scale=400), *CHANNELS]),
+        instance_norm,
+    ),
+    "mean square overflows": (skip_case(normal(1, 50, 64, scale=400)), skip_norm),
+    "mean square cancels": (skip_case(normal(1, 200, 64, mean=12)), skip_norm),
+    "total overflows": (
+        Case("ReduceMean", [full(100, 2, 4096)], {"axes": [1]}),
+        lambda x: x.sum(1, np.float32, keepdims=True).astype(np.float16) / 4096,
+    ),
+    "Selu": (
+        Case("Selu", [-uniform(4096) / 16]),
+        lambda x: np.float16(1.0507 * 1.6733) * (np.exp(x) - 1),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ON_CUDA)
+def test_cuda_errs_like_its_formula_in_numpy(name):
+    case, formula = ON_CUDA[name]
+    with np.errstate(over="ignore"):
+        real = error(formula(*case.inputs), case.exact())
+    assert real / 2 <= error(case.emulated(CUDA), case.exact()) <= real * 4
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("Resize", [normal(1, 2, 9, 9), None, np.float32([1, 1, 3, 3])], {"mode": "linear"}),
+        Case("Gelu", [normal(4096, mean=-2.5, scale=0.7)], {"approximate": "tanh"}, opset=20),
+        Case(
+            "LSTM",
+            [normal(5, 2, 512), normal(1, 256, 512, scale=0.04), normal(1, 256, 64, scale=0.1)],
+            {"hidden_size": 64},
+            outputs=("", "last"),
+        ),
+        CASES["MatMulNBits"],
+    ],
+    ids=lambda case: case.op,
+)
+def test_other_cuda_kernels_err_by_a_few_roundings(case):
+    exact = case.exact()
+    assert 1.5 < error(case.emulated(CUDA), exact) / error(exact.astype(np.float16), exact) < 100

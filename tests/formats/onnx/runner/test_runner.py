@@ -79,7 +79,7 @@ def test_a_search_loads_only_the_segments_that_change(small_segments, monkeypatc
 def test_what_onnxruntime_folds_while_loading_is_verified(cut, request, monkeypatch):
     """It folds the normalisation into the weights in float16, where the epsilon is zero."""
     # So that no other way of running finds the fault.
-    monkeypatch.setattr(runner, "WEBGPU", replace(runner.WEBGPU, narrow_sums=frozenset()))
+    monkeypatch.setitem(runner.DEVICES, "cuda", replace(runner.DEVICES["cuda"], also=()))
     if cut:
         request.getfixturevalue("small_segments")
     variance = np.float32([0] + [1] * 15)

@@ -5,20 +5,18 @@ them, which hides overflow. So an emulation carries 16-bit values in float32 ten
 each one through a pair of Casts.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
-from itertools import count
 
 from msgspec import Struct
-from onnx import NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import TensorProto, ValueInfoProto, helper
 
+from narrowcast.devices import Device
 from narrowcast.formats.onnx.emitter.editor import Editor
 from narrowcast.formats.onnx.emitter.emitter import Emitter, Type
-from narrowcast.formats.onnx.files.model import CODES, MARKER, cast_node, opsets
+from narrowcast.formats.onnx.files.model import CODES, MARKER, cast_node
 from narrowcast.formats.onnx.importer.operators import RANDOM
 from narrowcast.formats.onnx.importer.scopes import BOUNDARY, Description, Place
-from narrowcast.formats.onnx.runner.accumulation import narrow_sum
-from narrowcast.formats.onnx.runner.accumulation.replacement import Constants
+from narrowcast.formats.onnx.runner.accumulation import emulate
 from narrowcast.formats.onnx.runner.weights import Payloads
 from narrowcast.ir.graph import Node, Role, Value
 from narrowcast.numeric.formats import FLOAT16, FLOAT32, HALVES, Format
@@ -30,7 +28,7 @@ EXACT_ROLES = (Role.MOVE, Role.LOOKUP, Role.CARRY)
 
 class Emulation(Struct, frozen=True):
     rounded: Collection[Format] = HALVES  # the other 16-bit formats are simply widened
-    narrow_sums: Collection[str] = ()  # the operators that accumulate in float16
+    device: Device | None = None  # whose float16 kernels are emulated too
 
 
 class Candidate(Emitter):
@@ -55,7 +53,6 @@ class Candidate(Emitter):
         self.given: dict[str, tuple[str, Value]] = {}  # the key and value for each added input
         self.draws = False  # whether a random node's own result is used
         self._own: dict[Value, str] = {}
-        self._constants: dict[int, Constants] = defaultdict(dict)  # of the emulated sums, by body
 
     def type_at(self, node: Node | None, format: Format | None) -> Type:
         if self.emulation is None or format not in HALVES or (node and node.opaque):
@@ -91,9 +88,11 @@ class Candidate(Emitter):
         super().apply()
         self._seed()
         self._open_selections()
-        for node in self.plan.graph.nodes if self.emulation else ():
-            if self.emulation and node.op in self.emulation.narrow_sums and node.outputs:
-                self._sum_narrowly(node)
+        device = self.emulation and self.emulation.device
+        for node in self.plan.graph.nodes:
+            effect = device and device.emulated(node)
+            if effect and self.produced(node.outputs[0]) == (FLOAT16, FLOAT32):
+                emulate(self.editor, node, effect)
         return self.editor
 
     def keep_activations_exact(self) -> None:
@@ -102,23 +101,6 @@ class Candidate(Emitter):
             for attribute in self.editor.node(self.description.made[node.outputs[0]]).attribute:
                 if attribute.name == "accuracy_level":
                     attribute.i = 0
-
-    def _sum_narrowly(self, node: Node) -> None:
-        if self.produced(result := node.outputs[0]) != (FLOAT16, FLOAT32):
-            return
-        place, read, numbers = self.description.made[result], self.description.read, count()
-        proto: NodeProto = self.editor.node(place)
-        shapes = {read[port].slot: port.value.shape for port in node.inputs if port in read}
-        nodes = narrow_sum(
-            proto,
-            [shapes.get(slot) for slot in range(len(proto.input))],
-            opsets(self.editor.model.proto).get("", 0),
-            lambda: f"{result.name}{MARKER}sum{next(numbers)}",
-            self._constants[place.body],
-        )
-        if nodes is not None:
-            self.editor.insert(place.body, place.node, nodes)
-            self.editor.remove(place)
 
     def _seed(self) -> None:
         """Give each random node the same seed on both sides."""

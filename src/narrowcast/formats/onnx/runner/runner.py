@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from narrowcast.devices import DEVICES, WEBGPU
+from narrowcast.devices import DEVICES
 from narrowcast.formats.onnx.emitter.emitter import Type, emit
 from narrowcast.formats.onnx.files import functions
 from narrowcast.formats.onnx.files.model import OnnxModel
@@ -126,11 +126,11 @@ class OnnxRunner:
     def modes(self, plan: Plan) -> Sequence[RunMode]:
         made = {plan.produced(v) for v in plan.graph.values() if not v.tensor}
         made |= {plan.consumed(port) for port in plan.graph.outputs}
-        sums = (node for node in plan.graph.nodes if node.op in WEBGPU.narrow_sums and node.outputs)
-        narrow = any(plan.produced(node.outputs[0]) is FLOAT16 for node in sums)
+        nodes = (n for other in self.device.also for n in plan.graph.nodes if other.emulated(n))
+        narrow = any(plan.produced(node.outputs[0]) is FLOAT16 for node in nodes)
         applies = {
             RunMode.EMULATED: True,
-            RunMode.NARROW_SUMS: narrow and self.device is not WEBGPU and not self.provider,
+            RunMode.NARROW_SUMS: narrow and not self.provider,
             RunMode.PLAIN: BFLOAT16 not in made,  # the CPU provider has hardly any kernels for it
             RunMode.PROVIDER: bool(self.provider),
         }
@@ -138,8 +138,8 @@ class OnnxRunner:
 
     def load(self, plan: Plan, mode: RunMode, *, sampled: bool = False) -> Program:
         self._original = self._unprobed = None  # their sessions are large, and their runs are over
-        sums = (WEBGPU if mode is RunMode.NARROW_SUMS else self.device).narrow_sums
-        emulation = None if mode in (RunMode.PLAIN, RunMode.PROVIDER) else Emulation(HALVES, sums)
+        device = self.device.also[0] if mode is RunMode.NARROW_SUMS else self.device
+        emulation = None if mode in (RunMode.PLAIN, RunMode.PROVIDER) else Emulation(HALVES, device)
         seconds = (
             LOOP_SECONDS
             + (PROVIDER_PATIENCE if mode is RunMode.PROVIDER else PATIENCE) * self._slowest

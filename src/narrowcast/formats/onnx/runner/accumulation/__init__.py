@@ -1,6 +1,6 @@
-"""The error of summing in float16, as onnxruntime's WebGPU shaders do it, from float32 nodes.
+"""What a device's kernels do in float16 (see devices/effects.py), built from float32 nodes.
 
-Rounding after each term would be a hundred times slower than the operator itself. Instead:
+Rounding after each term of a sum would be a hundred times slower than the operator. Instead:
 
 - Random error: a partial sum's own rounding error stands for the error of each step near it.
   n such errors add up to sqrt(n) times one of them. An overflow comes out as infinity.
@@ -8,49 +8,48 @@ Rounding after each term would be a hundred times slower than the operator itsel
   are lost. The terms are rounded in that way before they are summed.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from onnx import NodeProto
-
+from narrowcast.devices.effects import Effect
+from narrowcast.formats.onnx.emitter.editor import Editor
 from narrowcast.formats.onnx.runner.accumulation import (
     activations,
     normalizations,
     products,
     reductions,
 )
-from narrowcast.formats.onnx.runner.accumulation.replacement import Constants, Replacement, Shape
+from narrowcast.formats.onnx.runner.accumulation.replacement import Replacement
+from narrowcast.ir.graph import Node
 
-EMULATIONS: dict[str, Callable[[Replacement], str | None]] = {
+# Gives the name of the node's new result, or None if the node stays.
+type Emulation = Callable[[Replacement], str | None]
+
+SUMS: dict[str, Emulation] = {
     "MatMul": products.matmul,
     "MatMulNBits": products.quantized_matmul,
     "Gemm": products.gemm,
     "Einsum": products.einsum,
     **dict.fromkeys(("Conv", "ConvTranspose", "FusedConv"), products.convolution),
     **dict.fromkeys(("Attention", "MultiHeadAttention", "GroupQueryAttention"), products.attention),
+    **dict.fromkeys(("LSTM", "GRU", "RNN"), products.recurrent),
     **dict.fromkeys(reductions.STEPS, reductions.reduction),
     "AveragePool": reductions.average_pool,
     "CumSum": reductions.cumulative_sum,
     "Softmax": reductions.softmax,
-    **dict.fromkeys(activations.ROUNDINGS, activations.activation),
-    **dict.fromkeys(activations.GATES, activations.gated),
-    **dict.fromkeys(normalizations.LAYER_NORMS, normalizations.layer_norm),
-    "BatchNormalization": normalizations.batch_norm,
+}
+EMULATIONS: dict[Effect, Emulation] = {
+    Effect.SUM: lambda new: SUMS[new.node.op_type](new),
+    Effect.TOTAL: reductions.rounded_total,
+    Effect.FORMULA: activations.formula,
+    Effect.VARIANCE: normalizations.rounded_variance,
+    Effect.MEAN_SQUARE: normalizations.rounded_mean_square,
+    Effect.INVERSE: normalizations.rounded_inverse,
+    Effect.ROUNDINGS: lambda new: new.with_error(new.again(*new.node.input), 4),
 }
 
 
-def narrow_sum(
-    node: NodeProto,
-    shapes: Sequence[Shape | None],
-    opset: int,
-    fresh: Callable[[], str],
-    constants: Constants,
-) -> list[NodeProto] | None:
-    """The nodes that replace `node`, or None to leave it alone. The caller rounds the result.
-
-    The operands are float16 values in float32 tensors. `shapes` are theirs, as far as known, and
-    `opset` is the standard domain's. `constants` are those that earlier nodes of the same body have
-    defined, and gain the new ones.
-    """
-    replacement = Replacement(node, shapes, opset, fresh, constants)
-    result = EMULATIONS[node.op_type](replacement)
-    return None if result is None else replacement.finish(result)
+def emulate(editor: Editor, node: Node, effect: Effect) -> None:
+    """The node's operands are float16 values in float32 tensors. The caller rounds its result."""
+    new = Replacement(editor, node)
+    if result := EMULATIONS[effect](new):
+        new.replace("Identity", result)

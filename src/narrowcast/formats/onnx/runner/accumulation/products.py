@@ -9,20 +9,17 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from narrowcast.formats.onnx.runner.accumulation.replacement import (
-    END,
-    Operand,
-    Replacement,
-    integers,
-)
+from narrowcast.formats.onnx.emitter.builder import Operand, integers
+from narrowcast.formats.onnx.runner.accumulation.replacement import END, Replacement
 
 SHORT = 32  # a sum of up to this many terms does not stagnate
 LONG = 512  # nor does one of up to this many lose a share of its small terms
 LOSS_SCALE = 5200  # terms; fitted to sums of uniform products and of squares
-SAMPLED_COLUMNS = 32
+SAMPLED_COLUMNS = 32  # of the second factor, which show its typical size and its bias
 QUANTIZED_STEP = 8  # MatMulNBits adds this many products to its accumulator at a time
-FEW_CHANNELS = 4
-TINY = 1e-30
+TENSOR_CORE_STEP = 16  # and so do tensor cores
+FEW_CHANNELS = 4  # as a picture has
+TINY = 1e-30  # keeps a size that is divided by above zero
 
 type Product = Callable[[str, str], str]
 
@@ -175,6 +172,12 @@ def attention(new: Replacement) -> str:
     return new.with_error(result, new.root(new("Add", new("Mul", keys, 0.5), 16.0)))
 
 
+def recurrent(new: Replacement) -> None:
+    """The error of the gates' sums is put on the input. That of the state is not emulated."""
+    x, length = new.input(0), new("Add", _terms(new, 0, -1), _terms(new, 2, -1))
+    new.node.input[0] = new.as_added_to(x, x, new.root(new("Div", length, 2 * TENSOR_CORE_STEP)))
+
+
 def _accumulated(
     new: Replacement, partials: Sequence[str], total: str, spread: Operand, loss: str | None = None
 ) -> str:
@@ -220,7 +223,7 @@ def _stagnating(
     bias = _root_mean_square(new, new.reduce("ReduceMean", b, b_axes))
     loss = None
     if (length or math.inf) > LONG:
-        mean = new.reduce("ReduceMean", new("Abs", a), rows, int(bool(rows)))
+        mean = new.reduce("ReduceMean", new("Abs", a), rows, keepdims=int(bool(rows)))
         typical = _root_mean_square(new, a, rows)
         evenness = new("Div", mean, typical)  # near 0 if a few terms make up the sum
         alike = new("Mul", evenness, new("Div", bias, size))  # 1 if all terms are equal
@@ -246,7 +249,7 @@ def _counting(new: Replacement, a: str, length: float | None) -> Operand:
 
 
 def _root_mean_square(new: Replacement, x: str, axes: Sequence[int] = ()) -> str:
-    mean = new.reduce("ReduceMean", new("Mul", x, x), axes, int(bool(axes)))
+    mean = new.reduce("ReduceMean", new("Mul", x, x), axes, keepdims=int(bool(axes)))
     return new("Sqrt", new("Add", mean, TINY))
 
 

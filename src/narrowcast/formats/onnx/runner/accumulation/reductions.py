@@ -2,10 +2,11 @@
 
 import math
 
-from narrowcast.formats.onnx.runner.accumulation.replacement import Operand, Replacement
+from narrowcast.formats.onnx.emitter.builder import Operand
+from narrowcast.formats.onnx.runner.accumulation.replacement import Replacement
 from narrowcast.numeric.formats import FLOAT16
 
-LANES = 64
+LANES = 64  # the size of a workgroup
 SMALL_WINDOW, MANY_WINDOWS = 127, 4096  # a pool with either gives each window one lane
 # What is done to each term before it is added, and to the sum. "Div" divides by the count.
 STEPS = {
@@ -60,13 +61,19 @@ def reduction(new: Replacement) -> str | None:
     return new(after, result) if after else result
 
 
+def rounded_total(new: Replacement) -> str:
+    mean = new.again(*new.node.input)
+    count = new.ratio_of_sizes(new.input(0), mean)
+    return new("Div", new.rounded(new("Mul", mean, count)), new.rounded(count))
+
+
 def average_pool(new: Replacement) -> str:
     x, count = new.node.input[0], math.prod(new.attributes["kernel_shape"])
     peak = new("Mul", new.again(new("Abs", x)), count)
     # A term's neighbours are taken to be as large as itself.
     in_lane = new("Div", count, _pool_lanes(new, count, peak))
     x = new.as_added_to(x, x, new.clip(in_lane, count**0.5))
-    return new.unless_overflow(new.again(x), peak)
+    return new.unless_overflow(new.again(x), new("Max", peak, float(count)))
 
 
 def _pool_lanes(new: Replacement, count: Operand, result: str) -> str:

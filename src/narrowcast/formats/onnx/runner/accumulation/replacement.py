@@ -1,95 +1,47 @@
-"""Building the nodes that replace one node, at any opset."""
+"""Building the nodes that stand for one node, with float16's effects."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from onnx import NodeProto, TensorProto, helper
 
-import numpy as np
-from onnx import NodeProto, TensorProto, helper, numpy_helper
-
+from narrowcast.formats.onnx.emitter.builder import Builder, Operand
+from narrowcast.formats.onnx.emitter.editor import Editor
+from narrowcast.formats.onnx.files.model import MARKER
+from narrowcast.ir.graph import Node
 from narrowcast.numeric.formats import FLOAT16
 
-type Shape = tuple[int | None, ...]
-type Operand = str | float | np.ndarray  # a value's name, or a constant
-type Constants = dict[tuple[object, ...], str]  # their names, by their type, shape and bytes
 # At this many times a number, float32 has the spacing that float16 has at the number itself.
 SPACING_RATIO = 2.0**13
 END = (1 << 63) - 1
 
 
-class Replacement:
-    def __init__(
-        self,
-        node: NodeProto,
-        shapes: Sequence[Shape | None],
-        opset: int,
-        fresh: Callable[[], str],
-        constants: Constants,
-    ) -> None:
-        self.node, self.opset, self._constants = node, opset, constants
-        self.attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
-        self._shapes, self._fresh = shapes, fresh
-        self._nodes: list[NodeProto] = []
-        self._names: dict[tuple[object, ...], str] = {}
+class Replacement(Builder):
+    """Calling it adds a node, and gives the name of its result."""
+
+    __call__ = Builder.add
+
+    def __init__(self, editor: Editor, node: Node) -> None:
+        result, read = node.outputs[0], editor.description.read
+        super().__init__(editor, editor.description.made[result], f"{result.name}{MARKER}")
+        self.node = editor.node(self.place)
+        self.attributes = {a.name: helper.get_attribute_value(a) for a in self.node.attribute}
+        self._shapes = {read[port].slot: port.value.shape for port in node.inputs if port in read}
 
     def input(self, slot: int) -> str:
         return self.node.input[slot] if slot < len(self.node.input) else ""
 
-    def shape(self, slot: int) -> Shape | None:
-        return self._shapes[slot] if slot < len(self._shapes) else None
+    def shape(self, slot: int) -> tuple[int | None, ...] | None:
+        return self._shapes.get(slot)
 
     def length(self, slot: int, axis: int) -> int | None:
         shape = self.shape(slot)
         return shape[axis] if shape and -len(shape) <= axis < len(shape) else None
 
-    def finish(self, result: str) -> list[NodeProto]:
-        """`result` must come from the last node."""
-        assert self._nodes[-1].output[0] == result
-        self._nodes[-1].output[0] = self.node.output[0]
-        return self._nodes
-
-    def __call__(self, op: str, *operands: Operand, **attributes: Any) -> str:
-        """Add a node, unless there is one like it, and return the name of its result."""
-        inputs = [self._named(operand) for operand in operands]
-        if (key := (op, *inputs, repr(attributes))) not in self._names:
-            self._names[key] = self._fresh()
-            self._nodes.append(helper.make_node(op, inputs, [self._names[key]], **attributes))
-        return self._names[key]
-
     def again(self, *inputs: str) -> str:
         """The node itself on other inputs. Any further outputs keep their names."""
-        self._nodes.append(copy := NodeProto())
+        copy = NodeProto()
         copy.CopyFrom(self.node)
-        copy.name, copy.input[:], copy.output[0] = "", inputs, self._fresh()
+        copy.name, copy.input[:], copy.output[0] = "", inputs, self.fresh(copy.op_type)
+        self.insert(copy)
         return copy.output[0]
-
-    def _named(self, operand: Operand) -> str:
-        if isinstance(operand, str):
-            return operand
-        array = operand if isinstance(operand, np.ndarray) else np.array(operand, np.float32)
-        key = array.dtype, array.shape, array.tobytes()
-        if key not in self._constants:
-            name = self._constants[key] = self._fresh()
-            value = numpy_helper.from_array(array)
-            self._nodes.append(helper.make_node("Constant", [], [name], value=value))
-        return self._constants[key]
-
-    # Operators whose settings moved from attributes to inputs
-
-    def reduce(self, op: str, x: str, axes: Sequence[int] = (), keepdims: int = 1) -> str:
-        if axes and self.opset >= (13 if op == "ReduceSum" else 18):
-            return self(op, x, integers(*axes), keepdims=keepdims)
-        return self(op, x, axes=list(axes) or None, keepdims=keepdims)
-
-    def slice(self, x: str, axis: int, start: int | str, end: int | str) -> str:
-        if self.opset < 10:
-            return self("Slice", x, axes=[axis], starts=[start], ends=[end])
-        bounds = (bound if isinstance(bound, str) else integers(bound) for bound in (start, end))
-        return self("Slice", x, *bounds, integers(axis))
-
-    def clip(self, x: str, low: float, high: float = np.inf) -> str:
-        if self.opset < 11:
-            return self("Clip", x, min=float(low), max=float(high))
-        return self("Clip", x, low, high)
 
     # Sizes, at run time
 
@@ -134,7 +86,3 @@ class Replacement:
     def unless_overflow(self, x: str, sums: str) -> str:
         """`x`, but not finite where `sums`, which are not negative, overflow."""
         return self("Mul", x, self.clip(self("Div", self.rounded(sums), FLOAT16.max), 1))
-
-
-def integers(*values: int) -> np.ndarray:
-    return np.array(values, np.int64)
