@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+import os
+import subprocess
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -92,6 +95,14 @@ def test_every_command_takes_an_address_and_fetches_one_format(hub, tmp_path, mo
     assert narrowcast.compare("hf://org/tiny@main/", "tiny-fp16").passed
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert len(narrowcast.inspect("hf://org/tiny").tensors) == 2
+
+
+def test_the_command_fetches_in_a_process_of_its_own(hub, tmp_path):
+    variables = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    variables["HF_HUB_CACHE"] = constants.HF_HUB_CACHE
+    command = [sys.executable, "-m", "narrowcast", "convert", "hf://models/org/tiny"]
+    subprocess.run(command, env=os.environ | variables, check=True)
+    assert "model.safetensors" in tree(tmp_path / "work/tiny-fp16")
 
 
 def test_one_file_and_a_cache_that_holds_more_than_is_needed(hub, tmp_path):

@@ -10,6 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+
 from narrowcast.errors import FileError, MissingFileError, UsageError
 from narrowcast.storage.names import INDEX, OTHER, Name, copies, format_rank, is_weights
 
@@ -28,9 +31,6 @@ class Fetched(NamedTuple):
 
 def fetch(address: str) -> Fetched:
     """Fetch what a command needs into the hub's cache."""
-    import huggingface_hub as hub
-    from huggingface_hub import errors
-
     match = ADDRESS.fullmatch(address)
     if not match or ".." in (inner := Name((match[3] or "").strip("/"))).parts:
         raise UsageError(f"{address}: not an address such as hf://OWNER/NAME[@REVISION][/PATH]")
@@ -55,7 +55,7 @@ def fetch(address: str) -> Fetched:
         cause = " ".join(str(error).split())[:200] or type(error).__name__
         advice = "check the connection and try again; a whole copy in the cache is used under "
         advice += "HF_HUB_OFFLINE=1"
-        if hub.constants.HF_HUB_OFFLINE:
+        if constants.HF_HUB_OFFLINE:
             advice = "unset HF_HUB_OFFLINE, as the cache has no whole copy"
         raise FileError(f"{address}: cannot be fetched ({cause}); {advice}") from error
     left_out = [n for n in sizes.keys() - wanted if inner in n.parents and is_weights(n.name)]
@@ -64,15 +64,12 @@ def fetch(address: str) -> Fetched:
 
 def _files(repository: str, revision: str | None) -> dict[Name, int]:
     """The size of each file. Offline, the client's stored list shows what the cache lacks."""
-    import huggingface_hub as hub
-    from huggingface_hub.errors import CachedRepoTreeNotFoundError
-
-    if not hub.constants.HF_HUB_OFFLINE:
+    if not constants.HF_HUB_OFFLINE:
         entries = list(hub.list_repo_tree(repository, revision=revision, recursive=True))
     else:
         try:
             entries = list(hub.get_cached_repo_tree(repository, revision=revision))
-        except CachedRepoTreeNotFoundError:  # `from_pretrained` stores none
+        except errors.CachedRepoTreeNotFoundError:  # `from_pretrained` stores none
             root = Path(hub.snapshot_download(repository, revision=revision))
             return {name: (root / name).stat().st_size for name in _cached(root)}
     return {Name(file.path): file.size for file in entries if isinstance(file, hub.RepoFile)}
