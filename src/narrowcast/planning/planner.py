@@ -43,7 +43,8 @@ class Planner:
             self._replayed, was_forced = replayed(self.graph, replay, limits)
             self.pins = self._resolved.over(_pins_among(self._replayed))
             self._converted = {v.root for v in self.graph.variables} - self.pins.keys()
-            self._refuse_stale_plan(was_forced)
+            self.forced |= was_forced - self.pins.keys()
+            self._refuse_stale_plan()
         self._refuse_overflow()
 
     def plan(self, chosen: Choices | None = None) -> Plan:
@@ -104,16 +105,14 @@ class Planner:
             return not (made and all(value in self.integers.shapes for value in made))
         return is_heavy(variable) or _is_replacement(variable)
 
-    def _refuse_stale_plan(self, was_forced: set[TypeVariable]) -> None:
+    def _refuse_stale_plan(self) -> None:
         """Retrained weights may no longer fit where the old ones did."""
         unfit = {value.variable: why for value, why in self.analysis.unrepresentable.items()}
         unfit |= {v: why for v, why in self.integers.pins() if v and v.kind == "tensor"}
         for variable, reason in unfit.items():
             if variable and variable.root in self._converted and variable.root not in self.forced:
-                if variable.root not in was_forced:
-                    advice = "convert without the plan, or edit it"
-                    raise RangeError(f"--plan converts {variable.name!r}, but {reason}; {advice}")
-                self.forced.add(variable.root)
+                advice = "convert without the plan, or edit it"
+                raise RangeError(f"--plan converts {variable.name!r}, but {reason}; {advice}")
 
     def _refuse_overflow(self) -> None:
         for value, stats in self.analysis.stats.items() if self.policy.overflow == "raise" else ():

@@ -3,8 +3,9 @@
 import json
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
+import msgspec
 from msgspec import Struct
 
 from narrowcast.devices import DEVICES
@@ -18,15 +19,36 @@ if TYPE_CHECKING:
 
 VERSION = 2
 READABLE = (1, 2)  # version 1 has no rewrites, parts, device or opset
-SETTING_TYPES = {
-    "to": list,
-    "io": str,
-    "weights_only": bool,
-    "rounding": str,
-    "overflow": str | None,
-    "device": str,
-    "opset": int | None,
-}
+
+
+class Settings(TypedDict, total=False):
+    to: list[str]
+    io: str
+    weights_only: bool
+    rounding: str
+    overflow: str | None
+    device: str
+    opset: int | None
+
+
+class _Decision(Struct):
+    kind: Literal["tensor", "node", "input", "output"]
+    name: str
+    before: str
+    after: str
+    reason: str = ""
+    op: str = ""
+    variable: str = ""
+
+
+class _Plan(Struct):
+    """What a replay needs of a report, and of each of its parts."""
+
+    decisions: list[_Decision]
+    rewrites: tuple[Rewrite, ...] = ()
+    parts: list[_Plan] = []
+    part: str = ""
+    copied: str = ""
 
 
 def document(result: Report | Comparison | Inspection) -> str:
@@ -56,48 +78,32 @@ def _plain(value: Any) -> Any:
 def read_plan(path: Path) -> tuple[dict[str, Any], Overrides]:
     """The settings of a conversion's report, and its decisions and rewrites."""
     try:
-        plan = json.loads(path.read_bytes())
-        version, settings = plan["version"], plan["settings"]
-        if version not in READABLE:
+        stored = json.loads(path.read_bytes(), parse_constant=str)
+        if (version := stored["version"]) not in READABLE:
             raise ValueError(f"its version is {version!r}, and this release reads up to {VERSION}")
-        for name, kind in SETTING_TYPES.items():
-            if name in settings and not isinstance(settings[name], kind):
-                raise ValueError(f"the setting {name!r} is malformed")
+        settings = msgspec.convert(stored["settings"], Settings)
         if settings.get("device", "cuda") not in DEVICES:
             raise ValueError(f"its device {settings['device']!r} is unknown")
-        return dict(settings), _replay(plan)
-    except (
-        ValueError,
-        KeyError,
-        TypeError,
-        AttributeError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+        return dict(settings), _replay(msgspec.convert(stored, _Plan))
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         advice = "make one with `convert --report FILE.json`"
         raise InputError(f"{path}: not a plan ({cause}); {advice}") from error
 
 
-def _replay(report: dict[str, Any]) -> Overrides:
+def _replay(plan: _Plan) -> Overrides:
+    if not all(math.isfinite(rewrite.figure or 0) for rewrite in plan.rewrites):
+        raise ValueError("the figure of a rewrite is infinite")
     return Overrides(
-        plan=None if report.get("copied") else tuple(map(_decision, report["decisions"])),
-        rewrites=tuple(map(_rewrite, report.get("rewrites", ()))),
-        parts={str(part["part"]): _replay(part) for part in report.get("parts", ())},
+        plan=None if plan.copied else tuple(map(_decision, plan.decisions)),
+        rewrites=plan.rewrites,
+        parts={part.part: _replay(part) for part in plan.parts},
     )
 
 
-def _rewrite(entry: dict[str, Any]) -> Rewrite:
-    figure = entry.get("figure")
-    if not isinstance(figure, int | float | None) or not math.isfinite(figure or 0):
-        raise ValueError(f"the figure of the rewrite at {entry['subject']!r} is malformed")
-    return Rewrite(str(entry["kind"]), str(entry["subject"]), figure)
-
-
-def _decision(entry: dict[str, Any]) -> Decision:
-    needed = {key: str(entry[key]) for key in ("kind", "name", "before", "after")}
+def _decision(d: _Decision) -> Decision:
     # A replay needs to know what was forced. Other reasons only pass on to its own report.
-    text, forced = str(entry.get("reason", "")), Reason(Why.FORCE)
-    cause = forced if text == str(forced) else Reason(Why.PLAN, text) if text else None
-    optional = {key: str(entry.get(key, "")) for key in ("op", "variable")}
-    return Decision(**needed, **optional, cause=cause)  # type: ignore[arg-type]
+    reason = Reason(Why.FORCE) if d.reason == Why.FORCE.value else Reason(Why.PLAN, d.reason)
+    return Decision(
+        d.kind, d.name, d.before, d.after, reason if d.reason else None, d.op, d.variable
+    )

@@ -91,20 +91,17 @@ class GraphRunner(Runner, Original, Protocol):
 
 def work_of(graph: Graph, sizes: Mapping[str, int]) -> float:
     """About how many multiply-adds a call takes whose values have these sizes."""
-    products = (node for node in graph.nodes if node.role is Role.PRODUCT and node.outputs)
-    return ELEMENT_WORK * sum(sizes.values()) + sum(_products(node, sizes) for node in products)
+    return ELEMENT_WORK * sum(sizes.values()) + sum(
+        sizes.get(node.outputs[0].key, 0) * terms_of(node, lambda v: sizes.get(v.key, v.size))
+        for node in graph.nodes
+        if node.role is Role.PRODUCT and node.outputs
+    )
 
 
-def _products(node: Node, sizes: Mapping[str, int]) -> float:
-    made = sizes.get(node.outputs[0].key, 0)
-    if not made or len(data := node.data) < 2:
-        return 0
-    first, second = (sizes.get(value.key, value.size) for value in data[:2])
-    if "conv" in node.op.lower() and (filters := data[1].shape):
-        return made * second / (filters[0] or 1)
-    if "matmul" in node.op.lower() and (shape := data[0].shape) and shape[-1]:
-        return made * shape[-1]
-    return math.sqrt(first * second * made)  # of M*K, K*N and M*N elements
+def terms_of(product: Node, size: Callable[[Value], int]) -> float:
+    """Of each of its sums. If the graph does not say, the sizes do: M*K times K*N, over M*N."""
+    factors = math.prod(map(size, product.data[:2]))
+    return product.terms or math.sqrt(factors / max(size(product.outputs[0]), 1)) or 1
 
 
 def finite_peak(values: Array) -> float:

@@ -18,6 +18,7 @@ from narrowcast.planning.fusions import constants
 from narrowcast.planning.plan import Choice, Choices, Plan, is_heavy
 from narrowcast.planning.traffic import Sizes
 from narrowcast.reasons import Reason, Why
+from narrowcast.verify.runner import terms_of
 
 REASON = Reason(Why.TOLERANCE)
 # A unit's cost is its share of the stored bytes, of the MatMul-like nodes and of the traffic, plus
@@ -122,7 +123,7 @@ class Units:
         if node:
             kind = node.op, *(v.shape for v in node.data if v.tensor)
         if node and is_heavy(variable) and Effect.SUM in self._device.effects(node):
-            roundings = (node.terms or _terms(node, self._sizes)) / 4
+            roundings = terms_of(node, lambda value: self._sizes.get(value, value.size)) / 4
             kind = kind, round(math.log2(roundings))
             if (parts := self._parts.get(node.outputs[0].key, 1)) > 1:
                 options.append(Option(first, 1 / parts + UNSPLITTABLE, SPLIT_COST, parts))
@@ -173,9 +174,3 @@ def _result(unit: Unit) -> Value:
 
 def _only_hands_on_a_weight(node: Node) -> bool:
     return repeats_a_weight(node) and all(port.node for v in node.outputs for port in v.uses)
-
-
-def _terms(product: Node, sizes: Sizes) -> float:
-    """From the elements of its factors and its result: M*K, K*N and M*N."""
-    first, second, made = (sizes.get(v, v.size) for v in (*product.data[:2], product.outputs[0]))
-    return math.sqrt(first * second / max(made, 1)) or 1

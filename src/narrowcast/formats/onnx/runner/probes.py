@@ -2,30 +2,24 @@
 
 from bisect import bisect
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from onnx import (
-    FunctionProto,
-    GraphProto,
-    NodeProto,
-    TensorProto,
-    ValueInfoProto,
-    helper,
-    numpy_helper,
-)
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 
+from narrowcast.formats.onnx.emitter.builder import Builder, integers
 from narrowcast.formats.onnx.emitter.emitter import Emitter
 from narrowcast.formats.onnx.files.functions import key_of
-from narrowcast.formats.onnx.files.model import MARKER, cast_node, domain_of, opsets, subgraphs
+from narrowcast.formats.onnx.files.model import MARKER, domain_of, subgraphs
 from narrowcast.formats.onnx.importer.boundaries import state_count
-from narrowcast.formats.onnx.importer.scopes import BOUNDARY
+from narrowcast.formats.onnx.importer.scopes import BOUNDARY, Place
 from narrowcast.ir.graph import Role, Value
 from narrowcast.ir.traversal import is_float
-from narrowcast.numeric.formats import FLOAT32, INT64, Format
+from narrowcast.numeric.formats import FLOAT32
 from narrowcast.storage.tensor import Array
 
 SAMPLES = 64
+SPOTS = np.random.default_rng(0).uniform(0, 0.999, SAMPLES).astype(np.float32)  # where they lie
 
 
 class Block(NamedTuple):
@@ -46,6 +40,13 @@ class Readings(NamedTuple):
     samples: dict[str, Array]
 
 
+class _Behind(Builder):
+    """Adds nodes right behind the one at `place`, so that they stay in its segment."""
+
+    def insert(self, node: NodeProto, signature: object = None) -> None:
+        self.editor.insert_behind(self.place.body, self.place.node, [node])
+
+
 class Probes:
     """Gives each value's size and largest magnitude and, if `sampled`, some of its elements.
 
@@ -55,7 +56,7 @@ class Probes:
 
     def __init__(self, emitter: Emitter, cuts: Sequence[int], *, sampled: bool) -> None:
         self.emitter, self.editor, self.samples = emitter, emitter.editor, SAMPLES * sampled
-        self._count, description = 0, emitter.description
+        description = emitter.description
         self._indices = {id(body): index for index, body in enumerate(self.editor.bodies)}
         self._functions = {key_of(f): f for f in self.editor.model.proto.functions}
         self._own: dict[tuple[int, int], list[Value]] = {}  # by body and segment
@@ -88,116 +89,88 @@ class Probes:
                     found.samples.update(zip(keys, rows, strict=True))
         return found
 
-    def _name(self) -> str:
-        self._count += 1
-        return f"{MARKER}probe{self._count}"
-
-    def _add(self, nodes: list[NodeProto], op: str, *inputs: str, **attributes: Any) -> str:
-        nodes.append(helper.make_node(op, inputs, [name := self._name()], **attributes))
-        return name
-
-    def _cast(self, nodes: list[NodeProto], name: str, format: Format) -> str:
-        nodes.append(cast_node(name, result := self._name(), format))
-        return result
-
-    def _constant(self, body: int, array: Array) -> str:
-        nodes: list[NodeProto] = []
-        name = self._add(nodes, "Constant", value=numpy_helper.from_array(array))
-        self.editor.insert_behind(body, BOUNDARY, nodes)
-        return name
+    def _behind(self, body: int, position: int | None = None) -> Builder:
+        """By default, at the body's end."""
+        last = len(self.editor.bodies[body].node) - 1
+        return _Behind(self.editor, Place(body, last if position is None else position, 0), MARKER)
 
     def _zeros(self, body: int, blocks: list[Block]) -> str:
         length = sum(len(values) + (2 + self.samples) * len(more) for values, more in blocks)
-        return self._constant(body, np.zeros(length, np.float32))
+        return self._behind(body, BOUNDARY).constant(np.zeros(length, np.float32))
 
     def _gather(self, body: int, segment: int = 0, span: range | None = None) -> Vector | None:
         """The numbers of a body, and of the bodies in it."""
-        nodes, tail = self.editor.bodies[body].node, list[NodeProto]()
+        nodes = self.editor.bodies[body].node
         span = range(len(nodes)) if span is None else span
         parts = [vector for at in span for vector in self._through(body, nodes[at])]
+        tail = self._behind(body, span.stop - 1)
         if values := self._own.get((body, segment)):
-            parts.append(self._probe(body, values, tail))
+            parts.append(self._probe(values, tail))
         if not parts:
             return None
-        name = self._add(tail, "Concat", *(part.name for part in parts), axis=0)
-        self.editor.insert_behind(body, span.stop - 1, tail)
+        name = tail.add("Concat", *(part.name for part in parts), axis=0)
         return Vector(name, [block for part in parts for block in part.blocks])
 
-    def _probe(self, body: int, values: list[Value], tail: list[NodeProto]) -> Vector:
-        flat = self._constant(body, np.array([-1], np.int64))
-        if self.samples:
-            spots = np.random.default_rng(0).uniform(0, 0.999, self.samples).astype(np.float32)
-            places, zero = (self._constant(body, x) for x in (spots, np.zeros(1, np.float32)))
+    def _probe(self, values: list[Value], tail: Builder) -> Vector:
+        head = self._behind(tail.place.body, BOUNDARY)
+        flat, zero, spots = head.names([integers(-1), np.zeros(1, np.float32), SPOTS])
         sizes, highs, lows, samples, measured = [], [], [], [], []
         for value in values:
-            nodes: list[NodeProto] = []
-            name = self._add(nodes, "Reshape", self.emitter.name_of(value), flat)
-            sizes.append(self._add(nodes, "Shape", name))
-            if not only_rearranged(value):
-                measured.append(value)
-                if self.emitter.produced(value).carrier is not FLOAT32:
-                    name = self._cast(nodes, name, FLOAT32)
-                if self.samples:
-                    name = self._add(nodes, "Concat", name, zero, axis=0)  # it may be empty
-                    spread = self._add(nodes, "Mul", places, self._cast(nodes, sizes[-1], FLOAT32))
-                    samples.append(
-                        self._add(nodes, "Gather", name, self._cast(nodes, spread, INT64))
-                    )
-                # Two reductions, as Abs would make a copy of the value.
-                highs.append(self._add(nodes, "ReduceMax", name))
-                lows.append(self._add(nodes, "ReduceMin", name))
-            self.editor.insert_after(value, nodes)
-        parts = [self._cast(tail, self._add(tail, "Concat", *sizes, axis=0), FLOAT32), *highs]
+            new = self._behind(tail.place.body, self.emitter.description.made[value].node)
+            name = new.add("Reshape", self.emitter.name_of(value), flat)
+            sizes.append(new.add("Shape", name))
+            if only_rearranged(value):
+                continue
+            measured.append(value)
+            if self.emitter.produced(value).carrier is not FLOAT32:
+                name = new.add("Cast", name, to=TensorProto.FLOAT)
+            if self.samples:
+                name = new.add("Concat", name, zero, axis=0)  # it may be empty
+                at = new.add("Mul", spots, new.add("Cast", sizes[-1], to=TensorProto.FLOAT))
+                samples.append(new.add("Gather", name, new.add("Cast", at, to=TensorProto.INT64)))
+            # Two reductions, as Abs would make a copy of the value.
+            highs.append(new.add("ReduceMax", name))
+            lows.append(new.add("ReduceMin", name))
+        parts = [tail.add("Cast", tail.add("Concat", *sizes, axis=0), to=TensorProto.FLOAT), *highs]
         if lows:
-            parts.append(self._add(tail, "Neg", self._add(tail, "Concat", *lows, axis=0)))
-        name = self._add(tail, "Concat", *parts, *samples, axis=0)
-        return Vector(name, [Block(values, measured)])
+            parts.append(tail.add("Neg", tail.add("Concat", *lows, axis=0)))
+        return Vector(tail.add("Concat", *parts, *samples, axis=0), [Block(values, measured)])
 
     def _through(self, body: int, node: NodeProto) -> Iterator[Vector]:
         """Give a node one more output for each body that it runs."""
+
+        def extended(position: int, inner: Vector) -> Vector:
+            node.output.extend([""] * (position - len(node.output)))
+            node.output.insert(position, name := self.editor.fresh(body, MARKER))
+            return Vector(name, inner.blocks)
+
         if self._functions and (function := self._functions.get(key_of(node))):
-            yield from self._through_call(node, function)
+            if inner := self._gather(self._indices[id(function)]):
+                function.output.append(inner.name)
+                yield extended(len(function.output) - 1, inner)
         elif node.op_type == "If" and not domain_of(node):
-            yield from self._through_branches(node)
+            for branch in (branches := subgraphs(node)):
+                if inner := self._gather(self._indices[id(branch)]):
+                    self._leave_branches(branches, branch, inner)
+                    yield extended(len(branch.output) - 1, inner)
         elif node.op_type in ("Loop", "Scan") and not domain_of(node):
             attributes = {attribute.name: attribute for attribute in node.attribute}
-            states = state_count(node, attributes, opsets(self.editor.model.proto).get("", 0))
-            if states is not None:
-                yield from self._through_loop(body, node, attributes["body"].g, states)
+            states = state_count(node, attributes, self.editor.opsets[body])
+            loop = attributes["body"].g
+            if states is not None and (inner := self._gather(index := self._indices[id(loop)])):
+                skip_in, skip_out = (2, 1) if node.op_type == "Loop" else (0, 0)
+                so_far = self.editor.fresh(index, MARKER)
+                node.input.insert(skip_in + states, self._zeros(body, inner.blocks))
+                loop.input.insert(skip_in + states, _declared(so_far))
+                largest = self._behind(index).add("Max", so_far, inner.name)
+                loop.output.insert(skip_out + states, _declared(largest))
+                yield extended(states, inner)
 
-    def _extend(self, node: NodeProto, position: int, inner: Vector) -> Vector:
-        node.output.extend([""] * (position - len(node.output)))
-        node.output.insert(position, name := self._name())
-        return Vector(name, inner.blocks)
-
-    def _through_call(self, node: NodeProto, function: FunctionProto) -> Iterator[Vector]:
-        if inner := self._gather(self._indices[id(function)]):
-            function.output.append(inner.name)
-            yield self._extend(node, len(function.output) - 1, inner)
-
-    def _through_branches(self, node: NodeProto) -> Iterator[Vector]:
-        branches = subgraphs(node)
+    def _leave_branches(self, branches: list[GraphProto], taken: GraphProto, inner: Vector) -> None:
         for branch in branches:
-            if inner := self._gather(self._indices[id(branch)]):
-                for other in branches:
-                    index, tail = self._indices[id(other)], list[NodeProto]()
-                    result = inner.name if other is branch else self._zeros(index, inner.blocks)
-                    other.output.append(_declared(self._add(tail, "Identity", result)))
-                    self.editor.insert(index, len(other.node), tail)
-                yield self._extend(node, len(branch.output) - 1, inner)
-
-    def _through_loop(
-        self, outer: int, node: NodeProto, body: GraphProto, states: int
-    ) -> Iterator[Vector]:
-        index, tail = self._indices[id(body)], list[NodeProto]()
-        if inner := self._gather(index):
-            skip_in, skip_out = (2, 1) if node.op_type == "Loop" else (0, 0)
-            node.input.insert(skip_in + states, self._zeros(outer, inner.blocks))
-            body.input.insert(skip_in + states, _declared(so_far := self._name()))
-            largest = self._add(tail, "Max", so_far, inner.name)
-            body.output.insert(skip_out + states, _declared(largest))
-            self.editor.insert(index, len(body.node), tail)
-            yield self._extend(node, states, inner)
+            index = self._indices[id(branch)]
+            result = inner.name if branch is taken else self._zeros(index, inner.blocks)
+            branch.output.append(_declared(self._behind(index).add("Identity", result)))
 
 
 def only_rearranged(value: Value) -> bool:
