@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from contextlib import closing
+from unittest.mock import create_autospec
 
 import numpy as np
 import onnx
@@ -12,7 +13,14 @@ from msgspec.structs import replace
 from support.onnx_models import dense, error, kept, normal, run
 
 import narrowcast
+from narrowcast.formats.onnx.files.reader import read
+from narrowcast.formats.onnx.importer.graphs import describe
 from narrowcast.formats.onnx.runner import process, runner, segments, session, weights
+from narrowcast.numeric.formats import FLOAT16, FLOAT32
+from narrowcast.options import Options, Policy
+from narrowcast.planning.analysis import Analysis
+from narrowcast.planning.planner import Planner
+from narrowcast.verify.runner import Call, RunMode
 
 X = {"x": normal(4, 32)}
 
@@ -54,25 +62,20 @@ def test_a_verdict_does_not_depend_on_the_segments(request):
     assert cut.model == whole.model
 
 
-def test_a_search_loads_only_the_segments_that_change(small_segments, monkeypatch):
-    counts, load, call = (
-        {"loaded": 0, "used": 0},
-        session.Session.__init__,
-        runner.Emulated.__init__,
+def test_a_further_plan_loads_only_the_segments_that_change(small_segments, monkeypatch):
+    load = session.Session.__init__
+    monkeypatch.setattr(
+        session.Session, "__init__", counted := create_autospec(load, side_effect=load)
     )
-
-    def loading(*arguments):
-        counts["loaded"] += 1
-        load(*arguments)
-
-    def using(self, parts, *arguments, **more):
-        counts["used"] += len(parts)
-        call(self, parts, *arguments, **more)
-
-    monkeypatch.setattr(session.Session, "__init__", loading)
-    monkeypatch.setattr(runner.Emulated, "__init__", using)
-    narrowcast.convert(residual(24), inputs=X, tolerance=6e-4)
-    assert counts["loaded"] < counts["used"] / 2
+    description = describe(read(residual(24)), {FLOAT32: FLOAT16})
+    first = Planner(Analysis(description.graph, Policy(targets={FLOAT32: FLOAT16}))).plan()
+    second = first.pinning(v for v in description.graph.variables if v.name == "r12_node")
+    loads = []
+    with closing(runner.OnnxRunner(description, Options())) as model:
+        for plan in first, second:
+            model.load(plan, RunMode.EMULATED)([Call(X)])
+            loads.append(counted.call_count - sum(loads))
+    assert loads[0] >= 6 and loads[1] == 1
 
 
 @pytest.mark.parametrize("cut", [False, True])
