@@ -215,5 +215,11 @@ def body_opsets(proto: ModelProto) -> list[int]:
     ]
 
 
+def set_attributes(node: NodeProto, **values: float | str) -> None:
+    others = [attribute for attribute in node.attribute if attribute.name not in values]
+    del node.attribute[:]
+    node.attribute.extend([*others, *(helper.make_attribute(*pair) for pair in values.items())])
+
+
 def cast_node(source: str, result: str, target: Format, name: str = "") -> NodeProto:
     return helper.make_node("Cast", [source], [result], name or None, to=CODES[target])

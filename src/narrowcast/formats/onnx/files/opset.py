@@ -6,7 +6,14 @@ from onnx import GraphProto, NodeProto, helper, version_converter
 from narrowcast.devices import CPU, DEVICES, Device
 from narrowcast.errors import InputError
 from narrowcast.formats.onnx.files import functions
-from narrowcast.formats.onnx.files.model import OnnxModel, bodies, domain_of, named_tensors, opsets
+from narrowcast.formats.onnx.files.model import (
+    OnnxModel,
+    bodies,
+    domain_of,
+    named_tensors,
+    opsets,
+    set_attributes,
+)
 from narrowcast.formats.onnx.importer.inference import ONNX_ERRORS
 from narrowcast.formats.onnx.importer.operators import ROLES
 from narrowcast.formats.onnx.importer.schemas import signature
@@ -96,8 +103,7 @@ def _converted(model: OnnxModel, current: int, opset: int) -> OnnxModel:
     if proto.functions:  # the converter does not look into them
         functions.spell_out_defaults(result)
         proto.CopyFrom(onnx.inliner.inline_local_functions(proto))
-    graph = GraphProto()
-    graph.CopyFrom(proto.graph)
+    original, graph = result.copy(), result.copy().proto.graph
     # It loses much of what it does not need, so only its nodes and new constants are taken.
     proto.graph.ClearField("value_info")
     proto.graph.ClearField("sparse_initializer")
@@ -116,7 +122,7 @@ def _converted(model: OnnxModel, current: int, opset: int) -> OnnxModel:
     least = helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
     proto.ir_version = max(proto.ir_version, least)
     if current < OLD_RESIZING:
-        _keep_old_resizing(result)
+        _keep_old_resizing(result, original)
     return result
 
 
@@ -144,15 +150,36 @@ def _restore_annotations(old: GraphProto, new: GraphProto) -> None:
         new.metadata_props.extend(old.metadata_props)
 
 
-def _keep_old_resizing(model: OnnxModel) -> None:
-    tensors = dict(named_tensors(model.proto))
-    for node in (node for node in _standard_nodes(model) if node.op_type == "Resize"):
-        name = node.input[2]
-        shrinks = name in tensors and model.tensor(tensors[name], name).read().min(initial=1) < 1
-        settings = {
-            "coordinate_transformation_mode": "asymmetric",
-            "nearest_mode": "ceil" if shrinks else "floor",
-        }
-        kept = [attribute for attribute in node.attribute if attribute.name not in settings]
-        del node.attribute[:]
-        node.attribute.extend([*kept, *(helper.make_attribute(*pair) for pair in settings.items())])
+def _keep_old_resizing(model: OnnxModel, original: OnnxModel) -> None:
+    """Old resizing is asymmetric. The nearest element is the next on an axis that shrinks."""
+    tensors = list(named_tensors(original.proto))
+    only_grows = {n.output[0] for n in _standard_nodes(original) if n.op_type == "Upsample"}
+    for body in bodies(model.proto):
+        for index, node in reversed(list(enumerate(body.node))):
+            if node.op_type != "Resize" or domain_of(node):
+                continue
+            stored = (original.tensor(t, name) for name, t in tensors if name == node.input[2])
+            scales = [scale for tensor in stored for scale in tensor.read().ravel()]
+            shrinks = node.output[0] not in only_grows and min(scales, default=0) < 1
+            nearest = all(a.s == b"nearest" for a in node.attribute if a.name == "mode")
+            set_attributes(node, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+            if shrinks and nearest and max(scales, default=2) > 1:
+                for added in reversed(_shrinking_first(node)):
+                    body.node.insert(index, added)
+            elif shrinks:
+                set_attributes(node, nearest_mode="ceil")
+
+
+def _shrinking_first(resize: NodeProto) -> list[NodeProto]:
+    """The nodes that take over a Resize's shrinking, and leave it the growing."""
+    x, region, scales = resize.input
+    one, down, up, small = (f"{resize.output[0]}/{n}" for n in ("one", "down", "up", "shrunk"))
+    first = helper.make_node("Resize", [x, region, down], [small])
+    set_attributes(first, coordinate_transformation_mode="asymmetric", nearest_mode="ceil")
+    resize.input[:] = small, region, up
+    return [
+        helper.make_node("Constant", [], [one], value_float=1.0),
+        helper.make_node("Min", [scales, one], [down]),
+        helper.make_node("Max", [scales, one], [up]),
+        first,
+    ]

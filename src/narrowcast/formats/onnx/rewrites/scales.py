@@ -9,9 +9,9 @@ import math
 from functools import cached_property
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
-from narrowcast.formats.onnx.files.model import stored_tensors
+from narrowcast.formats.onnx.files.model import set_attributes, stored_tensors
 from narrowcast.formats.onnx.rewrites.draft import Draft
 from narrowcast.formats.onnx.rewrites.linearity import NORMS, Linearity
 from narrowcast.formats.onnx.rewrites.regions import choose
@@ -120,6 +120,4 @@ class _Scaler:
     def _scale_epsilon(self, node: Node, factor: float) -> None:
         proto = self.draft.editor.node(self.draft.description.made[node.outputs[0]])
         epsilon = self.draft.attribute(node, "epsilon", DEFAULT_EPSILON[proto.domain])
-        others = [attribute for attribute in proto.attribute if attribute.name != "epsilon"]
-        del proto.attribute[:]
-        proto.attribute.extend([*others, helper.make_attribute("epsilon", epsilon * factor)])
+        set_attributes(proto, epsilon=epsilon * factor)
