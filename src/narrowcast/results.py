@@ -10,6 +10,8 @@ from msgspec.structs import replace
 from narrowcast.reasons import Reason
 
 CENTERED_ALLOWANCE = 3  # the centered error may be this many times the tolerance
+# In place of a measure, where a run went on with the original's choice and so cannot differ
+TAKEN_OVER = "judged by the scores and choices behind it"
 
 
 class Decision(Struct):

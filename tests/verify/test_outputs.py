@@ -17,7 +17,7 @@ KINDS = {
         "y = ConvTranspose(x, W)",
         {"W": TONES[:, None], "inputs": "float[1,32,1] x", "outputs": "float[1,1,8192] y"},
     ),
-    "labels": (
+    "choices behind it": (
         "h = MatMul(x, W) i = ArgMax <axis = 1> (h) y = Cast <to = 1> (i)",
         {"outputs": "float[N,1] y"},
     ),
@@ -129,6 +129,24 @@ def test_sound_in_16_bit_integers_is_a_quantity():
 def test_a_wrong_word_on_an_output_is_named(measure, message):
     with pytest.raises(narrowcast.NarrowcastError, match=message):
         narrowcast.convert(dense("y = MatMul(x, W)"), measure=measure)
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e8, -3e38])
+def test_a_fill_does_not_swamp_the_other_values(fill):
+    mask = np.where(np.arange(32) % 4, fill, 0).astype("f4")
+    body = "h = MatMul(x, W) y = Add(h, mask)"
+    model, other = (dense(body, W=normal(32, 32) * gain, mask=mask) for gain in (0.2, 0.21))
+    assert narrowcast.compare(model, other).differences[0].error == pytest.approx(0.05, rel=0.01)
+
+
+def test_one_changed_pick_among_many_counts_as_one():
+    body = "h = MatMul(x, W) s = Add(h, bias) best, y = TopK(s, k)"
+    ends = {"W": normal(32, 512, scale=1e-9), "k": np.array([300]), "outputs": "int64[N,300] y"}
+    scores = np.float32([2] * 299 + [1, 0.99] + [0] * 211)
+    swapped = scores[[*range(299), 300, 299, *range(301, 512)]]
+    result = narrowcast.compare(*(dense(body, bias=bias, **ends) for bias in (scores, swapped)))
+    errors = {d.name: d.error for d in result.differences}
+    assert errors["best_node (choices)"] == pytest.approx(1 / 300)
 
 
 def test_an_empty_answer_is_not_chased():

@@ -15,7 +15,15 @@ from narrowcast.numeric.encodings import SCALED
 from narrowcast.numeric.formats import BY_NAME
 from narrowcast.reasons import Why
 from narrowcast.report.text import counted, percent, size
-from narrowcast.results import Comparison, Decision, Difference, ProviderRun, Report, Verification
+from narrowcast.results import (
+    TAKEN_OVER,
+    Comparison,
+    Decision,
+    Difference,
+    ProviderRun,
+    Report,
+    Verification,
+)
 
 type Tone = Literal["good", "unsure", "bad", "plain"]
 
@@ -186,8 +194,8 @@ def alike(differences: list[Difference]) -> list[tuple[str, Difference]]:
 
 
 def figure(difference: Difference) -> str:
-    if difference.problem:
-        return difference.problem
+    if difference.problem or difference.measure == TAKEN_OVER:
+        return difference.problem or TAKEN_OVER
     text = f"error {difference.error:.2g}"
     if difference.tolerance is not None:
         text += f" of {difference.tolerance:g} allowed"

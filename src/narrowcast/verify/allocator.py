@@ -183,7 +183,7 @@ class _Allocator:
         """The cost that knowing more about the group could save."""
         costs = [unit.cost for unit in group.units]
         energy = self._estimate(group.units, self.levels)
-        return min(sum(costs) - max(costs), energy / price, spent) / 4.0**group.even
+        return min(sum(costs) - min(costs), energy / price, spent) / 4.0**group.even
 
     def _divided(self, group: Group, trial: Trial) -> list[Group]:
         kinds: dict[Hashable, list[Unit]] = defaultdict(list)

@@ -24,6 +24,7 @@ FEWEST_FOR_A_LEVEL = 8  # values
 STRAY_PEAKS, PLATEAU = 2, 1e-5  # near-ties add a few peaks, and float32's noise does on flat ground
 SURE = 12  # log-odds past which a probability counts as 0 or 1
 FRAME, HOP = 1024, 256  # samples, of a spectrum
+FILL, FILL_GAP = 1000, 100  # the least size of a fill, and how many times the rest it is
 MASKED = 1e30  # a value of this size is one that a mask rules out
 NEW_NAN, LOST_NAN = "new NaN or infinity", "a NaN or infinity was lost"
 
@@ -59,7 +60,7 @@ def difference(
 def _numeric(name: str, got: Array, expected: Array, least: float) -> Difference:
     width = expected.shape[-1] if expected.ndim else 1
     got, expected = got.reshape(-1, width), expected.reshape(-1, width)
-    norms, agreeing, step = [0.0] * 4, 0, max(CHUNK // width, 1)
+    norms, agreeing, step = [0.0] * 6, 0, max(CHUNK // width, 1)
     for start in range(0, len(expected), step):
         have, want = (side[start : start + step].astype(np.float64) for side in (got, expected))
         agreeing += int(np.count_nonzero(have.argmax(1) == want.argmax(1)))
@@ -70,13 +71,30 @@ def _numeric(name: str, got: Array, expected: Array, least: float) -> Difference
         if not np.isfinite(have).all():
             return Difference(name, math.inf, problem=NEW_NAN)
         have -= want
-        parts = (have, want, *(side - side.mean(1, keepdims=True) for side in (have, want)))
+        fills = have[filled := _fills(want)], want[filled]
+        have[filled] = want[filled] = 0
+        parts = (have, want, *(x - x.mean(1, keepdims=True) for x in (have, want)), *fills)
         norms = [math.hypot(so_far, norm(part)) for so_far, part in zip(norms, parts, strict=True)]
     least *= math.sqrt(expected.size)
-    error = _ratio(norms[0], max(norms[1], least))
+    error = max(_ratio(norms[0], max(norms[1], least)), _ratio(norms[4], norms[5]))
     if width == 1 or norms[3] <= 1e-6 * norms[1]:  # rows without contrast have no centered error
         return Difference(name, error)
     return Difference(name, error, _ratio(norms[2], max(norms[3], least)), agreeing / len(expected))
+
+
+def _fills(values: Array) -> Array | slice:
+    """Where a mask has put huge negative values, which would swamp the others in a norm."""
+    if values.min(initial=0) <= -FILL:
+        filled = values <= -FILL
+        if 0 < FILL_GAP * np.abs(values[~filled]).max(initial=0) < -values[filled].max():
+            return filled
+    return slice(0)
+
+
+def without_fills(values: Array) -> Array:
+    values = values.copy()
+    values[_fills(values)] = 0
+    return values
 
 
 def own(measure: Measure, got: Mapping[str, Any], expected: Mapping[str, Any]) -> Difference:
@@ -164,7 +182,7 @@ def spectrum_error(got: Array, expected: Array, least: float = 0) -> float:
 
 
 def flipped_share(got: Array, expected: Array, scores: Array, axis: int, near: float) -> float:
-    """The share of choices, as indices along `axis`, that are worse by the reference's scores.
+    """The share of picks, as indices along `axis`, that are worse by the reference's scores.
 
     A loss of less than `near` times the usual spread of the scores is a near-tie, and excused.
     """
@@ -175,7 +193,7 @@ def flipped_share(got: Array, expected: Array, scores: Array, axis: int, near: f
     usable = np.abs(scores) < MASKED
     spread = np.nanmean(scores.std(axis, where=usable | ~usable.any(axis, keepdims=True)))
     with np.errstate(invalid="ignore"):
-        return float((np.abs(have - want) > near * spread).any(axis).mean())
+        return float((np.abs(have - want) > near * spread).mean())
 
 
 def extra_peaks(got: Array, expected: Array, first: Array, second: Array) -> float:

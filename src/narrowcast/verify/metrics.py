@@ -46,7 +46,9 @@ class Metric(Struct, frozen=True):
     classes: bool = False  # the last axis holds classes, so the top one means something
 
     def difference(self, name: str, got: Outputs, want: Outputs, least: float) -> Difference:
-        plain = measures.difference(name, got[name], want[name], least, exact=self is EXACT)
+        plain = measures.difference(
+            name, got[name], want[name], least, exact=self in (EXACT, PICKS)
+        )
         found = replace(plain, top1_agreement=plain.top1_agreement if self.classes else None)
         if not (self.error or self.allowance > 1) or plain.problem or not want[name].size:
             return found
@@ -81,6 +83,8 @@ class Seen(NamedTuple):
 
 FEATURES = Metric("relative L2 error")
 EXACT = Metric("wrong labels")  # for integers that are no quantities, also in lists and maps
+# Some picks of a ranking are near-ties, and their scores are out of sight inside a loop.
+PICKS = Metric("share of changed picks", lambda s: float(np.mean(s.got != s.want)), math.inf)
 
 
 def metrics(
@@ -94,8 +98,8 @@ def metrics(
     for spec in (spec for spec in specs if spec.name not in found):
         arrays = [outputs[spec.name] for outputs in seen]
         numbers = "f" if "labels" in spec.kinds[-1:] else "fiu"
-        if not all(isinstance(x, np.ndarray) and x.dtype.kind in numbers for x in arrays):
-            found[spec.name] = EXACT
+        if not (_are_arrays(arrays) and all(x.dtype.kind in numbers for x in arrays)):
+            found[spec.name] = PICKS if spec.ranked and _are_arrays(arrays) else EXACT
             continue
         if not (arrays := [x for x in arrays if x.size]):
             found[spec.name] = FEATURES
@@ -160,6 +164,7 @@ def _sound(seen: Seen) -> Metric | None:
 
 def _level(seen: Seen) -> Metric | None:
     def is_flat(x: Array) -> bool:
+        x = measures.without_fills(np.atleast_1d(x))
         return bool(0 < seen.spec.level * np.std(x - measures.level_of(x)) < measures.rms(x))
 
     if seen.spec.is_guess and not any(map(is_flat, seen.arrays)):
@@ -258,6 +263,10 @@ def _confidence(rows: Array) -> Callable[[Array], Array]:
     if background:
         return lambda x: np.exp(measures.log_softmax(x))[:, objects]
     return lambda x: (1 + np.tanh(x.astype(np.float64) / 2)) / 2
+
+
+def _are_arrays(outputs: list[Any]) -> bool:
+    return all(isinstance(output, np.ndarray) for output in outputs)
 
 
 def _is_float(output: object) -> bool:

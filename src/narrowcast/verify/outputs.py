@@ -33,6 +33,7 @@ class OutputSpec(Struct, frozen=True):
     source: str
     level: float = 0  # INPUT_LEVEL or STORED_LEVEL
     labelled: bool = False  # some of its values were integers
+    ranked: bool = False  # they are the picks of a ranking
     distribution: bool = False  # it comes from a Softmax
 
     @property
@@ -60,8 +61,8 @@ def output_specs(
         if value.name in told:
             kind, source = told[value.name]
             kinds = (kind, *kinds) if source == FILES else (kind,)
-        softmax = any(node.role is Role.SOFTMAX for node in nodes)
-        specs.append(OutputSpec(value.name, kinds, source, level, labelled, softmax))
+        ranked, softmax = (any(n.role is role for n in nodes) for role in (Role.RANK, Role.SOFTMAX))
+        specs.append(OutputSpec(value.name, kinds, source, level, labelled, ranked, softmax))
     return specs
 
 

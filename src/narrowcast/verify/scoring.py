@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from narrowcast.ir.traversal import downstream
 from narrowcast.options import Checks
-from narrowcast.results import Difference
+from narrowcast.results import TAKEN_OVER, Difference
 from narrowcast.verify import measures
 from narrowcast.verify.metrics import Outputs, metrics
 from narrowcast.verify.outputs import LOADER, USER, output_specs
@@ -44,6 +45,8 @@ class Scorer:
         with np.errstate(all="ignore"):
             self.metrics = metrics(output_specs(runner.graph, self.state, known), seen, wide=wide)
             self.levels = {name: max(_level(x[name]) for x in seen) for name in self.metrics}
+        results = [value for each in self.selections if not each.random for value in each.results]
+        self.taken_over = {value.key for value in downstream(results, lambda node: True)}
         self.tolerances = checks.tolerances_of(self.metrics)
 
     def miss(self, differences: Sequence[Difference]) -> str:
@@ -81,6 +84,8 @@ class Scorer:
                 for name in names:
                     least = 0 if episode.origin == "given" else EMPTY * self.levels[name]
                     found = self.metrics[name].difference(name, got, expected, least)
+                    if name in self.taken_over and not found.error:
+                        found = replace(found, measure=TAKEN_OVER)
                     yield replace(found, tolerance=self.tolerances.get(name))
         keys = [key for key in pairs[0][1].inner if key in pairs[0][0].inner]
         for got, expected in _pooled([(a.inner, b.inner) for a, b in pairs], keys) if keys else ():
@@ -119,7 +124,7 @@ def _level(output: object) -> float:
     if not (isinstance(output, np.ndarray) and output.dtype.kind in "fiu" and output.size):
         return 0.0
     some = output.ravel()[:: output.size // measures.CHUNK | 1].astype(np.float64)
-    return measures.rms(some[np.abs(some) < measures.MASKED])
+    return measures.rms(measures.without_fills(some[np.abs(some) < measures.MASKED]))
 
 
 def _pooled(pairs: list[Pair], names: list[str]) -> list[Pair]:
