@@ -251,7 +251,7 @@ def test_a_constant_is_not_verified_at_any_tolerance(tmp_path, labels, bias):
 def test_what_the_loader_reads_wrongly_is_refused(tmp_path):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
     source = saved(tmp_path, "qwen3_moe", torch.bfloat16, **experts)
-    with pytest.raises(ToleranceError, match=r"wrong values for .*experts"):
+    with pytest.raises(ToleranceError, match=r"wrong values for .*experts.* or mxfp4"):
         narrowcast.convert(source, to="nvfp4")
     assert narrowcast.convert(source, to="mxfp4").verified
 
@@ -286,3 +286,21 @@ def test_a_miss_is_repaired_by_keeping_the_costliest_layers_wide(tmp_path, to):
     assert plain.size_after < report.size_after < report.size_before
     got, want = (logits(folder).float() for folder in (report.destination, source))
     assert (got - want).norm() < (logits(plain.destination) - want).norm()
+
+
+@pytest.mark.parametrize(
+    ("kind", "to", "settings"),
+    [
+        ("phimoe", "fp8-channel", {"num_local_experts": 4}),  # renames its router
+        ("zamba2", "fp8-channel", {"layers_block_type": ["hybrid"] * 2, "chunk_size": 32}),  # ties
+        ("llama", "fp8-block", {}),  # two encodings
+    ],
+)
+def test_only_what_transformers_loads_as_linear_layers_gets_scales(tmp_path, kind, to, settings):
+    sizes = {name: size for name, size in TEXT.items() if name != "head_dim"} | settings
+    torch.manual_seed(0)
+    model = CAUSAL.from_config(transformers.AutoConfig.for_model(kind, **sizes))
+    model.bfloat16().save_pretrained(tmp_path / "m")
+    report = narrowcast.convert(tmp_path / "m", to=to)
+    got, want = (logits(folder).float() for folder in (report.destination, tmp_path / "m"))
+    assert report.verified and (got - want).norm() < 0.2 * want.norm()

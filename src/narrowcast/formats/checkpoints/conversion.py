@@ -115,9 +115,9 @@ def _with_scaled(
         name, before = tensor.name, tensor.stored_type
         if name in known:
             yield known[name]
-        elif encoder and name in encoded:
-            error = encoded[name].error
-            yield Decision("tensor", name, before, encoder.name, elements=tensor.count, error=error)
+        elif codes := encoded.get(name):
+            after, error = codes.encoding.name, codes.error
+            yield Decision("tensor", name, before, after, elements=tensor.count, error=error)
         elif tensor.format and (name in pins or before != tensor.format.name):
             after = tensor.format.name
             yield Decision("tensor", name, before, after, pins.get(name), elements=tensor.count)

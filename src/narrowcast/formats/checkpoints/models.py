@@ -1,6 +1,8 @@
 """Converting whole models, whose shards share overrides, rules and scales."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,10 +19,12 @@ from narrowcast.formats.checkpoints.folder import (
 )
 from narrowcast.formats.checkpoints.jobs import run_jobs
 from narrowcast.formats.checkpoints.layout import Layout
+from narrowcast.formats.checkpoints.runner import architecture_of
 from narrowcast.options import Options, Policy
 from narrowcast.planning.weights import Constraints, constraints_for
 from narrowcast.reasons import Reason
 from narrowcast.results import Decision
+from narrowcast.verify.workloads.episodes import CannotRun
 
 if TYPE_CHECKING:
     from narrowcast.formats.checkpoints.scaled import Encoder
@@ -55,10 +59,9 @@ def convert_models(
     jobs = []
     for model in models:
         encoder = _encoder(model, [constraints[shard.name] for shard in model.shards], options)
-        result.configs[model.config_name] = (
-            encoder.config(model.config) if encoder else model.config
-        )
-        result.notes += encoder.notes if encoder else ()
+        result.configs[model.config_name] = encoder.config if encoder else model.config
+        if encoder and not encoder.encodings and model is max(models, key=_rank):
+            raise _nothing_to_encode(model, encoder, policy)
         for shard in model.shards:
             output, contents = outputs[shard.name], shard.contents
             kind = kinds.kind_for(output, contents.kind) if output else SAFETENSORS
@@ -82,18 +85,38 @@ def convert_models(
 def _encoder(model: ShardedModel, shares: list[Constraints], options: Options) -> Encoder | None:
     if not options.policy.scaled:
         return None
-    from narrowcast.formats.checkpoints.scaled import encoder
+    from narrowcast.formats.checkpoints.scaled import KnownLayers, encoder
 
-    tensors, executor = model.tensors, options.tensors.executor
+    tensors, executor, known = model.tensors, options.tensors.executor, KnownLayers()
     forced = {name for share in shares for name in share.forced}
     pins = {t.name: reason for t, reason in roles.named(tensors) if t.name not in forced}
     pins |= {name: reason for share in shares for name, reason in share.pins.items()}
+    if options.checks.verify:
+        with suppress(CannotRun):  # the verdict will say why
+            known = architecture_of(model, options.policy).known_layers(t.name for t in tensors)
     try:
-        return encoder(
-            tensors, model.config, options.policy, pins, forced, executor.map if executor else map
-        )
+        mapping = executor.map if executor else map
+        return encoder(tensors, model.config, options.policy, pins, forced, known, mapping)
     except InputError as error:
         raise type(error)(f"{model.shards[0].contents.path}: {error}") from None
+
+
+def _rank(model: ShardedModel) -> tuple[bool, int]:
+    """A folder's main model has the highest. The others may get no scales."""
+    return bool(model.config_name or not model.config), sum(t.count for t in model.tensors)
+
+
+def _nothing_to_encode(model: ShardedModel, encoder: Encoder, policy: Policy) -> InputError:
+    cause = "no matrix has a name that ends in '.weight'"
+    matrices = (t.name for t in model.tensors if t.shape[1:] and t.name.endswith(".weight"))
+    if reasons := {name: encoder.pins[name] for name in matrices if name in encoder.pins}:
+        [(reason, _)] = Counter(reasons.values()).most_common(1)
+        name = next(name for name in reasons if reasons[name] == reason)
+        cause = f"all its matrices stay wide, such as {name!r} ({reason})"
+    return InputError(
+        f"{model.shards[0].contents.path}: nothing can become {policy.scaled}: {cause}; "
+        "choose a type without scales, such as bfloat16"
+    )
 
 
 def _constraints(

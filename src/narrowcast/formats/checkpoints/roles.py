@@ -92,7 +92,7 @@ def named(tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Reason]]:
             role = Role.ROUTER_BIAS if words[-1] == "bias" else Role.FLOAT32_LAYER
         if (
             role
-            and _is_wide_float(tensor)
+            and is_wide_float(tensor)
             and (role is not Role.FLOAT32_LAYER or tensor.format is FLOAT32)
         ):
             yield tensor, Reason(role)
@@ -114,7 +114,7 @@ def is_one_signed(stats: RoundingStats) -> bool:
 
 def by_values(tensor: Tensor, stats: RoundingStats, target: Format) -> Reason | None:
     """What the values of a tensor reveal, given how they round to `target`."""
-    if not (is_one_signed(stats) and stats.squared_error and _is_wide_float(tensor)):
+    if not (is_one_signed(stats) and stats.squared_error and is_wide_float(tensor)):
         return None
     if stats.lowest >= 0 and _damaged_share(tensor, stats, target) > DAMAGED_SHARE:
         return Reason(Role.VARIANCE)
@@ -154,7 +154,7 @@ def _is_sorted_curve(tensor: Tensor) -> bool:
 def _deliberate(tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Reason]]:
     if not any(format and format.bits == 16 for format in {tensor.format for tensor in tensors}):
         return
-    floats = [t for t in tensors if _is_wide_float(t) and not isinstance(t.data, Computed)]
+    floats = [t for t in tensors if is_wide_float(t) and not isinstance(t.data, Computed)]
     wide = [tensor for tensor in floats if tensor.itemsize > 2]
     if sum(t.count for t in wide) < (1 - MOSTLY) * sum(t.count for t in floats):
         yield from ((tensor, Reason(Role.DELIBERATE, tensor.stored_type)) for tensor in wide)
@@ -186,7 +186,7 @@ def _quantized(tensors: Sequence[Tensor]) -> dict[str, Reason]:
     marked = _packed(tensors)
     owners = {*names, *(_split(name)[0] for name in names)}
     found = {}
-    for name in (tensor.name for tensor in tensors if _is_wide_float(tensor)):
+    for name in (tensor.name for tensor in tensors if is_wide_float(tensor)):
         owner, last = _split(name)
         if name in marked:
             found[name] = Reason(Why.CODES)
@@ -231,7 +231,7 @@ def _is_vector(tensor: Tensor) -> bool:
     return tensor.count == max(tensor.shape, default=1)
 
 
-def _is_wide_float(tensor: Tensor) -> bool:
+def is_wide_float(tensor: Tensor) -> bool:
     return tensor.format is not None and tensor.format.is_float and tensor.format.bits > 8
 
 

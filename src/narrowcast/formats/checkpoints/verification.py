@@ -15,6 +15,7 @@ from narrowcast.formats.checkpoints.config import CONFIG, Config, stated_type, w
 from narrowcast.formats.checkpoints.folder import Name, ShardedModel
 from narrowcast.formats.checkpoints.roles import Role
 from narrowcast.formats.checkpoints.runner import architecture_of, refuse_too_large
+from narrowcast.numeric.encodings import SCALED
 from narrowcast.numeric.formats import BY_NAME, FLOAT16, FLOAT32, Format
 from narrowcast.options import Options
 from narrowcast.planning.weights import listed
@@ -24,6 +25,8 @@ from narrowcast.verify.workloads.episodes import CannotRun
 
 if TYPE_CHECKING:
     from narrowcast.formats.checkpoints.runner.pipeline import Pipeline
+
+EXPERTS_ADVICE = "for transformers to load its experts rightly, choose fp8-channel or mxfp4"
 
 # Writes the model again with more tensors wide, and gives its new configuration.
 type Rewrite = Callable[[Mapping[str, Reason]], Config]
@@ -46,6 +49,8 @@ class WrittenModel:
             pipeline = self._pipeline(options)
         except CannotRun as cause:
             self._state_unproven_type()
+            if self._has_experts_in_doubt():
+                self.notes.append(f"{EXPERTS_ADVICE.capitalize()}.")
             return Verification("skipped", str(cause))
         options.progress("Verifying", 1, 2)
         runner, target = pipeline.runner, self._target
@@ -71,7 +76,7 @@ class WrittenModel:
             self._state(self._type)
             verdict = pipeline.verdict()
         if verdict.status == "failed":
-            return replace(verdict, reason=f"{verdict.reason}; {_advice(verdict)}")
+            return replace(verdict, reason=f"{verdict.reason}; {self._advice(verdict)}")
         if runner.dequantizes:
             argument = "quantization_config=CompressedTensorsConfig(dequantize=True)"
             self.notes.append(f"Load it with from_pretrained(folder, {argument}).")
@@ -90,6 +95,20 @@ class WrittenModel:
         from narrowcast.formats.checkpoints.runner.pipeline import Pipeline
 
         return Pipeline(architecture, source, self.files, self.decisions, options)
+
+    def _advice(self, verdict: Verification) -> str:
+        if not any(found.problem for found in verdict.outputs):
+            return "choose a wider type, or raise --tolerance"
+        other = EXPERTS_ADVICE if self._has_experts_in_doubt() else "choose a wider type"
+        return f"{other}, or pass --no-verify if the result is for another loader"
+
+    def _has_experts_in_doubt(self) -> bool:
+        if not any(".experts." in d.name and d.after in SCALED for d in self.decisions):
+            return False
+        from narrowcast.formats.checkpoints.scaled import experts, loaders
+
+        is_wrong = any(decision.after in loaders.WRONG_FOR_EXPERTS for decision in self.decisions)
+        return is_wrong and not experts.are_transposed(self.config)
 
     def _state_proven_type(self, target: Format) -> None:
         # A run may never touch a value that loading made infinite, as in a row of an embedding.
@@ -136,12 +155,6 @@ def overall(verdicts: Mapping[Name, Verification]) -> Verification:
         replace(d, name=str(n.parent / d.name)) for n, v in verdicts.items() for d in v.outputs
     ]
     return replace(worst, reason=worst.reason and f"{name.parent}: {worst.reason}", outputs=outputs)
-
-
-def _advice(verdict: Verification) -> str:
-    if any(found.problem for found in verdict.outputs):
-        return "choose another type, or --no-verify if the result is for another loader"
-    return "choose a wider type, or raise --tolerance"
 
 
 def _main_type(decisions: Iterable[Decision], *, after: bool) -> Format | None:

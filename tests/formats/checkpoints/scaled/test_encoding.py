@@ -72,7 +72,7 @@ def test_there_and_back(name, tmp_path):
     for decision in report.decisions:
         weight = decision.name
         if decision.converted:
-            values = compressed_weight(codes, weight, SCALED[name].block)
+            values = compressed_weight(codes, weight, SCALED[decision.after].block)
             error = relative_error(values, before[weight])
             assert error < SCALED[name].tolerance / 2 and not is_ignored(small, weight)
             assert decision.error == pytest.approx(error, rel=1e-4)
@@ -84,7 +84,7 @@ def test_there_and_back(name, tmp_path):
     assert after.keys() == before.keys() and config(back) == config(source)
     assert narrowcast.compare(source, small).passed
     facts = {tensor.name: tensor for tensor in narrowcast.inspect(small).tensors}
-    assert (facts[Q].type, facts[Q].shape) == (name, (200, 160))
+    assert (facts[EXPERT].type, facts[Q].shape) == (name, (200, 160))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
@@ -245,3 +245,43 @@ def test_activations_are_quantized_only_in_whole_groups(columns, quantized, tmp_
     narrowcast.convert(source, tmp_path / "out", to="fp8-block")
     [group] = config(tmp_path / "out")["quantization_config"]["config_groups"].values()
     assert bool(group["input_activations"]) == quantized
+
+
+@pytest.mark.parametrize(("rows", "after"), [((192, 128), "fp8-channel"), ((128, 72), "fp8-block")])
+def test_blocks_never_straddle_fused_layers(rows, after, tmp_path):
+    layers = {Q: weights(rows[0], 128), K: weights(rows[1], 128), EXPERT: weights(200, 128)}
+    source = make_checkpoint(tmp_path / "in", [layers])
+    report = narrowcast.convert(source, tmp_path / "out", to="fp8-block")
+    assert {d.name: d.after for d in report.decisions} == {Q: after, K: after, EXPERT: "fp8-block"}
+    assert narrowcast.compare(source, tmp_path / "out").passed
+
+
+def test_any_layers_that_a_server_could_fuse_share_a_global_scale(tmp_path):
+    layers = {
+        f"h.0.mix.{name}.weight": size * weights(8, 32) for name, size in [("a", 1), ("b", 9)]
+    }
+    narrowcast.convert(make_checkpoint(tmp_path / "in", [layers]), tmp_path / "out", to="nvfp4")
+    assert len({stored(tmp_path / "out")[f"{name}_global_scale"][0] for name in layers}) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "loader"),
+    [
+        ("base_model.model.layers.0.q_proj.lora_A.weight", {}, "PEFT"),
+        ("blocks.0.to_q.weight", {"_class_name": "FluxTransformer2DModel"}, "diffusers"),
+        ("linear.weight", {"in_features": 32}, "sentence-transformers"),
+        ("bert.pooler.dense.weight", {}, "vLLM"),
+    ],
+)
+def test_a_loader_that_applies_no_scales_gets_none(name, settings, loader, tmp_path):
+    source = make_checkpoint(tmp_path / "in", [{name: weights(32, 32)}], settings)
+    with pytest.raises(InputError, match=f"{loader} applies no scales.*bfloat16"):
+        narrowcast.convert(source, to="fp8-channel")
+    assert narrowcast.convert(source, to="bfloat16").decisions[0].converted
+
+
+def test_a_side_model_may_stay_wide(tmp_path):
+    source, out, settings = model(tmp_path / "in"), tmp_path / "out", {"in_features": 32}
+    make_checkpoint(source / "2_Dense", [{"linear.weight": weights(8, 32)}], settings)
+    narrowcast.convert(source, out, to="nvfp4")
+    assert config(out / "2_Dense") == settings and "quantization_config" in config(out)

@@ -62,6 +62,7 @@ def assert_decodes(arrays, expected, config=None, name="a.weight"):
         ("weight_scale", (200, 1), (1, 0), None, "fp8-channel"),
         ("weight_scale", (200,), (1, 0), None, "fp8-channel"),
         ("weight_scale", (), (0, 0), None, "scaled e4m3fn"),
+        ("qscale_weight", (), (0, 0), None, "scaled e4m3fn"),
         ("scale_weight", (1,), (0, 0), None, "scaled e4m3fn"),
     ],
 )
@@ -78,6 +79,33 @@ def test_stacked_experts_have_ragged_blocks_each():
     weight, factors = codes(3, 130, 140), scales(3, 2, 2, dtype=bfloat16)
     expected = weight.astype(float) * spread(factors, weight.shape, (128, 128))
     assert_decodes({"e.up": weight, "e.up_scale_inv": factors}, expected, name="e.up")
+
+
+def test_deepseeks_experts_are_pairs_in_int8():
+    packed, factors = pairs(4, 32), exponents(4, 2)
+    expected = unpacked(packed) * spread(powers(factors), (4, 64), (1, 32))
+    assert_decodes({"a.weight": packed.view(np.int8), "a.scale": factors}, expected)
+
+
+def test_modelopts_blocks_have_four_axes():
+    weight, factors = codes(256, 384), scales(2, 3)
+    expected = weight.astype(float) * spread(factors, weight.shape, (128, 128))
+    assert_decodes({"a.weight": weight, "a.weight_scale": factors[:, None, :, None]}, expected)
+
+
+def test_fbgemms_stacks_have_a_scale_for_each_output():
+    weight, factors = codes(2, 8, 8), scales(2, 8, 1)
+    arrays, config = (
+        {"down_proj": weight, "down_proj_scale": factors},
+        {"quant_method": "fbgemm_fp8"},
+    )
+    expected = weight.astype(float) * factors.swapaxes(1, 2)
+    assert_decodes(arrays, expected, {"quantization_config": config}, "down_proj")
+
+
+def test_a_learned_tensor_with_the_name_of_a_scale_is_kept():
+    others = {"attn.q_scale": scales(32), "attn.k_scale": scales(), "attn.v_scale": scales(4, 1, 1)}
+    assert list(read(FP8 | others)) == ["a.weight", "attn.q_scale"]
 
 
 def test_comfyui():
@@ -142,7 +170,8 @@ def described(**entries):
         (FP8 | {"a.weight_scale": scales(2, 2)}, described(weight_block_size=[8, 8]), "has shape"),
         (FP8 | {"b.weight_scale": scales(4, 1)}, None, "'b.weight_scale' has no float codes"),
         (FP8 | {"a.weight": pairs(4, 32)}, None, "uint8 with float32 scales"),
-        (FP8 | {"a.weight": pairs(4, 32).view(np.int8)}, None, "'a.weight' holds int8 codes"),
+        (FP8 | {"a.weight": pairs(4, 32).view(np.int8)}, None, "int8 with float32 scales"),
+        ({"a.weight": pairs(4, 32).view("i1"), "a.weight_scale": exponents(4, 1)}, None, "int8"),
         ({"a.qweight": np.ones((4, 4), np.int32)}, None, "'a.qweight' holds int32 codes"),
         (FP8, described(quant_method="gptq"), "'gptq' quantized it"),
         (FP8, described(transform_config={"config_groups": {"u": 1}}), "rotated"),

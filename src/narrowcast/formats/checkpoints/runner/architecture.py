@@ -8,7 +8,8 @@ import gc
 import io
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,13 @@ import torch
 import transformers
 from huggingface_hub import constants
 from tqdm import tqdm  # type: ignore[import-untyped]
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from narrowcast.errors import NarrowcastError
 from narrowcast.formats.checkpoints.config import CONFIG, Config, read_json
 from narrowcast.formats.checkpoints.in_memory import torch_of
+from narrowcast.formats.checkpoints.scaled.layers import KnownLayers, layer_of
 from narrowcast.numeric.formats import FLOAT32, Format
 from narrowcast.numeric.modes import Mode
 from narrowcast.storage.pieces import Converted
@@ -75,6 +79,28 @@ class Architecture:
         """Of the text decoder, or else of the whole model."""
         parts = (self.config.get_text_config(decoder=True), self.config)
         return next((v for part in parts if type(v := getattr(part, name, None)) is int), None)
+
+    def known_layers(self, stored: Iterable[str]) -> KnownLayers:
+        model, of_weight = self.skeleton, dict[str, str | None]()
+        linear = {n for n, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+        weights = dict(model.named_parameters(remove_duplicate=False))
+        uses = Counter(map(id, weights.values()))
+        with contained("transformers cannot name its layers"):
+            steps = get_model_conversion_mapping(model)
+            renamings = [step for step in steps if isinstance(step, loading.WeightRenaming)]
+            converters = [step for step in steps if isinstance(step, loading.WeightConverter)]
+            for name in stored:
+                loaded, is_reshaped = loading.rename_source_key(
+                    name, renamings, converters, model.base_model_prefix, weights
+                )
+                if loaded not in weights:
+                    loaded, is_reshaped = name, None
+                # Experts are stacked by code that also reads their scales.
+                if loaded in weights and not (is_reshaped and weights[loaded].ndim == 3):
+                    layer, is_own = layer_of(loaded), uses[id(weights[loaded])] == 1
+                    fits = layer in linear and is_own and not is_reshaped
+                    of_weight[name] = layer if fits else None
+        return KnownLayers(sorted(linear), of_weight)
 
     def from_tensors(self, tensors: Sequence[Tensor]) -> tuple[Any, dict[str, Any]]:
         """The model in float32, and transformers' account of missing and unexpected keys."""

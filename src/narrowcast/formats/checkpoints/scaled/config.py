@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
-from typing import Any
 
 from narrowcast.errors import InputError
+from narrowcast.formats.checkpoints.config import Config
+from narrowcast.formats.checkpoints.scaled.loaders import UNSEEN_LAYERS
 from narrowcast.numeric.encodings import SCALED
 from narrowcast.numeric.formats import E8M0
 
-type Config = dict[str, Any]
 type Metadata = Mapping[str, str] | None
 
 KEY = "quantization_config"
@@ -33,21 +33,36 @@ SCHEMES: dict[str, tuple[str, Config, Config | None]] = {
     "mxfp4": ("mxfp4-pack-quantized", {"strategy": "group"}, None),
     "nvfp4": ("nvfp4-pack-quantized", {"strategy": "tensor_group"}, None),
 }
-# Linear layers that share the embedding's weight, and so may be missing from the files.
-TIED_HEADS = (
-    *("lm_head", "lm_head.decoder", "predictions.decoder", "generator_lm_head"),
-    *("vocab_projector", "proj_out", "output_projection", "embed_out", "lm_loss", "ctc_head"),
-    *("pred_layer.proj", "lm_head.out_proj", "unembedding_projection", "class_embed"),
-)
 
 
-def description(
-    name: str, widths: Mapping[str, int], wide: Iterable[str], *, stacked: bool
+def described(
+    config: Config, layers: Mapping[str, Mapping[str, int]], wide: Iterable[str], *, stacked: bool
 ) -> Config:
-    """The `quantization_config` of a model in the encoding `name`.
+    """With a `quantization_config`.
 
-    `widths` has each encoded layer's number of inputs, and `wide` names the other layers.
+    `layers` has each encoding's layers with their numbers of inputs, and `wide` names the others.
     """
+    main, *others = sorted(layers, key=list(SCHEMES).index)
+    groups = {
+        f"group_{number}": _group(name, layers[name], _patterns(layers[name], layers[main]))
+        for number, name in enumerate(others, 1)
+    }
+    groups[STACKED_GROUP if stacked else "group_0"] = _group(main, layers[main], ["Linear"])
+    encoded = [layer for own in layers.values() for layer in own]
+    taken = {ending for layer in encoded for ending in _endings(layer)}
+    unseen = [layer for layer in UNSEEN_LAYERS if layer not in taken]
+    description = {
+        "quant_method": "compressed-tensors",
+        "format": SCHEMES[main][0],
+        "quantization_status": "compressed",
+        "config_groups": groups,
+        "ignore": ["lm_head"] * ("lm_head" in unseen) + _patterns([*wide, *unseen], encoded),
+        "kv_cache_scheme": None,
+    }
+    return config | {KEY: description}
+
+
+def _group(name: str, widths: Mapping[str, int], targets: list[str]) -> Config:
     (format, weights, activations), encoding = SCHEMES[name], SCALED[name]
     if activations and any(n % activations.get("group_size", 1) for n in widths.values()):
         activations = None  # compressed-tensors cannot run with a ragged group of activations
@@ -59,38 +74,31 @@ def description(
         weights |= {"group_size": encoding.block[1], "scale_dtype": f"torch.{stored}"}
     elif encoding.block[1]:
         weights |= {"block_structure": list(encoding.block)}
-    group = {
-        "targets": ["Linear"],
+    return {
+        "targets": targets,
         "format": format,
         "weights": weights,
         "input_activations": activations and common | activations | {"dynamic": True},
         "output_activations": None,
     }
-    return {
-        "quant_method": "compressed-tensors",
-        "format": format,
-        "quantization_status": "compressed",
-        "config_groups": {STACKED_GROUP if stacked else "group_0": group},
-        "ignore": _ignored(widths, wide),
-        "kv_cache_scheme": None,
-    }
 
 
-def _ignored(encoded: Collection[str], wide: Iterable[str]) -> list[str]:
-    """Patterns for the wide layers, each by the shortest ending that no encoded layer has.
+def _patterns(layers: Iterable[str], others: Collection[str]) -> list[str]:
+    """For each layer, one of the shortest ending that none of the others has.
 
     Loaders add, drop and rename the first parts of a layer's name, so a whole name may not match.
+    All experts of a block get one pattern, since loaders name those as they like.
     """
-    taken = {ending for layer in encoded for ending in _endings(layer)}
-    modules = {layer.partition(".experts.")[0] for layer in encoded if ".experts." in layer}
-    taken_modules = {ending for module in modules for ending in _endings(f"{module}.experts")}
-    patterns = [] if "lm_head" in taken else ["lm_head"]
-    for layer in (*wide, *(head for head in TIED_HEADS if head not in taken)):
-        ending = _shortest(layer, taken)
-        patterns.append(rf"re:(.*\.)?{re.escape(ending)}$" if ending else layer)
-        module, found, _ = layer.partition(".experts.")
-        if found and (ending := _shortest(f"{module}.experts", taken_modules)):
-            patterns[-1] = rf"re:(.*\.)?{re.escape(ending)}(\..*)?$"  # however a loader names them
+    blocks = {f"{name.partition('.experts.')[0]}.experts" for name in others if ".experts." in name}
+    taken, patterns = {ending for name in (*others, *blocks) for ending in _endings(name)}, []
+    for layer in layers:
+        block, is_expert, _ = layer.partition(".experts.")
+        if is_expert and (ending := _shortest(f"{block}.experts", taken)):
+            patterns.append(rf"re:(.*\.)?{re.escape(ending)}(\..*)?$")
+        elif ending := _shortest(layer, taken):
+            patterns.append(rf"re:(.*\.)?{re.escape(ending)}$")
+        else:
+            patterns.append(layer)
     return list(dict.fromkeys(patterns))
 
 

@@ -22,7 +22,7 @@ class Encoded:
 
     def __init__(self, weight: Tensor, encoding: Encoding, global_scale: float) -> None:
         assert encoding.block and weight.format
-        self._weight, self._encoding, self._global_scale = weight, encoding, global_scale
+        self._weight, self.encoding, self._global_scale = weight, encoding, global_scale
         self.tensors: list[Tensor] = []
         self.pieces: list[Piece] = []
         self.error = math.nan  # relative L2
@@ -48,7 +48,7 @@ class Encoded:
         return room
 
     def _fill(self) -> None:
-        weight, encoding = self._weight, self._encoding
+        weight, encoding = self._weight, self.encoding
         assert encoding.block
         columns, height = weight.shape[-1], encoding.block[0]
         step = height * max(2 * CHUNK // (height * columns), 1)

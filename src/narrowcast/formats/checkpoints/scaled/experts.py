@@ -5,8 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from narrowcast.formats.checkpoints.config import Config
 from narrowcast.formats.checkpoints.scaled import config as configs
 from narrowcast.formats.checkpoints.scaled.decoding import Decoded, Stacked
+from narrowcast.formats.checkpoints.scaled.loaders import STACKS_ARE_TRANSPOSED
 from narrowcast.numeric.formats import FLOAT32
 from narrowcast.storage.tensor import Tensor
 
@@ -14,10 +16,6 @@ from narrowcast.storage.tensor import Tensor
 LAYERS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 STACK = re.compile(rf"(.*\bexperts)\.({'|'.join(LAYERS)})")
 LAYER = re.compile(r"(.*\bexperts)\.(\d{1,6})\.(gate_proj|up_proj|down_proj)\.weight")
-# The model types whose experts transformers also loads as layers. Llama 4 stacks their transposes,
-# and loads them only as layers once quantized, and only stacked otherwise.
-LLAMA4 = "llama4"
-SEPARABLE = (LLAMA4, "qwen3_5_moe")
 
 
 class Matrix(NamedTuple):
@@ -34,15 +32,21 @@ def is_stack(tensor: Tensor) -> bool:
     return len(tensor.shape) == 3 and bool(re.search(pattern, tensor.name))
 
 
-def is_llama4(config: configs.Config) -> bool:
-    return str(config.get("model_type")).startswith(LLAMA4)
+def are_transposed(config: Config) -> bool:
+    return bool(_transposition(config))
 
 
-def is_separable(tensor: Tensor, config: configs.Config) -> bool:
-    known = str(config.get("model_type")).startswith(SEPARABLE) and STACK.fullmatch(tensor.name)
-    if not (known and is_stack(tensor)):
+def is_separable(tensor: Tensor, config: Config) -> bool:
+    transposed, known = _transposition(config), STACK.fullmatch(tensor.name)
+    if transposed is None or not known:
         return False
-    return oriented(tensor, is_llama4(config)).shape[1] % len(LAYERS[known[2]]) == 0
+    return oriented(tensor, transposed).shape[1] % len(LAYERS[known[2]]) == 0
+
+
+def _transposition(config: Config) -> bool | None:
+    """None for a model whose stacks cannot be written as layers."""
+    kind = str(config.get("model_type"))
+    return next((is_so for k, is_so in STACKS_ARE_TRANSPOSED.items() if kind.startswith(k)), None)
 
 
 def oriented(tensor: Tensor, transposed: bool) -> Tensor:
@@ -63,9 +67,9 @@ def matrices(tensor: Tensor) -> Iterator[Matrix]:
             yield Matrix(name, (slice(expert, expert + 1),), own)
 
 
-def restacked(tensors: Sequence[Tensor], config: configs.Config) -> list[Tensor]:
+def restacked(tensors: Sequence[Tensor], config: Config) -> list[Tensor]:
     """Decoded experts in the stacks that the unquantized model has."""
-    if not (is_llama4(config) or configs.was_stacked(config)):
+    if not (are_transposed(config) or configs.was_stacked(config)):
         return list(tensors)
     found, modules = [], defaultdict[str, dict[tuple[int, str], Tensor]](dict)
     for tensor in tensors:
@@ -83,5 +87,5 @@ def restacked(tensors: Sequence[Tensor], config: configs.Config) -> list[Tensor]
             _, rows, columns = parts[0].stack
             shape = (count, rows * len(layers), columns)
             tensor = Tensor(f"{module}.{stack}", FLOAT32, shape, Stacked(parts, shape))
-            found.append(oriented(tensor, is_llama4(config)))
+            found.append(oriented(tensor, are_transposed(config)))
     return found

@@ -4,11 +4,12 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from copy import replace
 
 from msgspec import Struct
 
 from narrowcast.errors import InputError
+from narrowcast.formats.checkpoints.config import Config
 from narrowcast.formats.checkpoints.scaled import config as configs
 from narrowcast.formats.checkpoints.scaled.config import unknown_layout
 from narrowcast.formats.checkpoints.scaled.decoding import Decoded
@@ -36,6 +37,7 @@ LAYOUTS = (
     Layout("", "", "_scale", "_scale_2"),  # compressed-tensors, ModelOpt and ComfyUI
     Layout("", "", "_scale_inv"),  # DeepSeek. It multiplies, whatever its name says
     Layout("weight", "weight", "scale"),  # DeepSeek's own inference code
+    Layout("weight", "weight", "qscale_weight"),  # Mistral's own files
     Layout("weight", "weight", "scale_weight"),  # ComfyUI's first layout
     Layout("", "_blocks", "_scales", in_blocks=True, transposed=True),  # gpt-oss in transformers
     Layout("", ".blocks", ".scales", in_blocks=True),  # gpt-oss's own code
@@ -44,11 +46,13 @@ COMMON_BLOCK = 128  # where no configuration gives the size
 
 # These patterns match the last part of a name.
 INTEGER_CODES = re.compile(r"q?weight|.*_packed|(.*_)?blocks|W_q|_data|codes|trellis")
-# What only a quantized model needs: markers, and the scales of activations and of the cache.
-DROPPED = re.compile(
-    r"(input|output|[qkv]|kv|prob)_scale|input_global_scale|input_scale_ub|scale_input"
-    r"|(.*_)?activation_scale|weight_shape|_amax|comfy_quant|scaled_fp8"
+# What only a quantized model has: markers, and the scales of activations.
+MARKERS = re.compile(
+    r"input_global_scale|input_scale_ub|scale_input|qscale_act|(.*_)?activation_scale|weight_shape"
+    r"|_amax|comfy_quant|scaled_fp8"
 )
+# Scales of activations and of the cache, whose names a learned tensor may have too.
+ACTIVATION_SCALES = re.compile(r"(input|output|[qkv]|kv|prob)_scale")
 # What would change a weight in a way that no layout here accounts for.
 UNEXPLAINED = re.compile(
     r".*weight_(global_)?scale(_inv|_2)?|scale_weight|weight_(zero_point|g_idx)|pre_quant_scale"
@@ -61,9 +65,7 @@ def has_codes(tensors: Sequence[Tensor]) -> bool:
     return any(map(_holds_codes, tensors))
 
 
-def decoded(
-    tensors: Sequence[Tensor], config: configs.Config, metadata: configs.Metadata
-) -> list[Tensor]:
+def decoded(tensors: Sequence[Tensor], config: Config, metadata: configs.Metadata) -> list[Tensor]:
     """The tensors, with the codes and scales of each weight as one tensor of lazy float32 values.
 
     Raises InputError where scales are missing, or the layout is unknown.
@@ -73,6 +75,11 @@ def decoded(
         return list(tensors)
     by_name, blocks = {tensor.name: tensor for tensor in tensors}, configs.stated_blocks(config)
     byte_format = _comfy_format(tensors, metadata) or E2M1
+    if any(stated.get("quant_method") == "fbgemm_fp8" for stated in configs.descriptions(config)):
+        # Its stacks are (experts, inputs, outputs), and it has a scale for each output.
+        grids = (t for t in tensors if t.name.endswith("_proj_scale") and len(t.shape) == 3)
+        for grid in grids:
+            by_name[grid.name] = replace(grid, shape=(grid.shape[0], 1, math.prod(grid.shape[1:])))
     weights, used = {}, set()
     for codes in filter(_may_be_codes, tensors):
         for layout in LAYOUTS:
@@ -81,11 +88,19 @@ def decoded(
                 weights[codes.name] = _weight(layout, stem, by_name, blocks, byte_format)
                 used |= {stem + layout.scales, stem + (layout.global_scale or layout.scales)}
                 break
-    rest = [t for t in tensors if t.name not in used and not DROPPED.fullmatch(_last(t))]
+    modules = {name.rpartition(".")[0] for name in weights}
+    rest = [t for t in tensors if t.name not in used and not _is_leftover(t, modules)]
     found = [weights.get(tensor.name) or _unscaled(tensor) for tensor in rest]
     if len({tensor.name for tensor in found}) < len(found):
         raise unknown_layout("a weight is stored both quantized and wide")
     return restacked(found, config)
+
+
+def _is_leftover(tensor: Tensor, scaled_modules: set[str]) -> bool:
+    """A quantizer's scale lies beside codes, or is one number, or one for each head."""
+    module, _, last = tensor.name.rpartition(".")
+    is_scale = module in scaled_modules or tensor.count == 1 or tensor.shape[1:] == (1, 1)
+    return bool(MARKERS.fullmatch(last) or (is_scale and ACTIVATION_SCALES.fullmatch(last)))
 
 
 def _last(tensor: Tensor) -> str:
@@ -97,7 +112,7 @@ def _is_float8(tensor: Tensor) -> bool:
 
 
 def _may_be_codes(tensor: Tensor) -> bool:
-    return (tensor.format is BYTE or _is_float8(tensor)) and tensor.count > 0
+    return bool(tensor.format and tensor.format.bits == 8 and tensor.count)
 
 
 def _holds_codes(tensor: Tensor) -> bool:
@@ -120,7 +135,7 @@ def _unscaled(tensor: Tensor) -> Tensor:
             data = Decoded(tensor, tensor.format, stack, stack, ones, E4M3, (0, 0))
             return Tensor(tensor.name, FLOAT32, tensor.shape, data)
         return tensor
-    if not _may_be_codes(tensor):
+    if not (tensor.format is BYTE or _is_float8(tensor)):
         raise unknown_layout(f"{tensor.name!r} holds {tensor.stored_type} codes")
     advice = f", or use --to {tensor.format}:TYPE if it never had any" if _is_float8(tensor) else ""
     raise InputError(
@@ -137,12 +152,14 @@ def _weight(
 ) -> Tensor:
     codes, scales = tensors[stem + layout.codes], tensors[stem + layout.scales]
     assert codes.format
-    format = byte_format if codes.format is BYTE else codes.format
+    format = codes.format if codes.format.is_float else byte_format
     exponents = scales.format is BYTE or scales.type_name == E8M0.name
     scale_format = E8M0 if exponents else scales.format
     # Bytes with wide scales are integers, as in MLX and GPTQ, and not e2m1.
     if not (scale_format and scale_format.is_float) or (format is E2M1 and scale_format.bits > 8):
         raise unknown_layout(f"{codes.name!r} is {codes.format} with {scales.stored_type} scales")
+    if not (codes.format.is_float or codes.format is BYTE or layout.scales == "scale"):
+        raise unknown_layout(f"{codes.name!r} holds int8 codes")  # only DeepSeek's int8 are e2m1
     if not (codes.is_plain and scales.is_plain):
         raise InputError(
             f"{codes.name!r} or its scales are stored transposed or big-endian; "
@@ -151,6 +168,8 @@ def _weight(
     shape = codes.shape or (1,)
     cut = -2 if layout.in_blocks else -1
     shape = (*shape[:cut], math.prod(shape[cut:]) * 8 // format.bits)
+    if scales.shape[1::2] == (1, 1) and len(shape) == 2:  # ModelOpt's (rows, 1, columns, 1)
+        scales = replace(scales, shape=scales.shape[::2])
     stack, block = _blocks(shape, scales, blocks)
     if format is E2M1 and (block[1] or shape[-1]) % 2:
         raise _misfit(scales, shape)

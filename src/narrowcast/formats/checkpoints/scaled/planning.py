@@ -9,11 +9,14 @@ import numpy as np
 from msgspec import Struct
 
 from narrowcast.errors import InputError, UsageError
+from narrowcast.formats.checkpoints.config import Config
+from narrowcast.formats.checkpoints.roles import is_wide_float
 from narrowcast.formats.checkpoints.scaled import config as configs
-from narrowcast.formats.checkpoints.scaled import experts, layouts
+from narrowcast.formats.checkpoints.scaled import experts, layouts, loaders
 from narrowcast.formats.checkpoints.scaled.encoding import Encoded
 from narrowcast.formats.checkpoints.scaled.layers import (
     SUFFIX,
+    KnownLayers,
     Unscaled,
     alike_group,
     fused_group,
@@ -31,14 +34,7 @@ from narrowcast.storage.tensor import Computed, Extent, Tensor
 
 MAX_COLUMNS = 1 << 17  # a thread holds whole rows of blocks
 SMALLEST_PEAK = 2.0**-80  # below this, a scale could underflow float32
-MAX_FUSED_RATIO = 2.0**12  # of two peaks under one global scale; e4m3 scales span little more
-
-# transformers stacks experts as it loads them, and gets that right only in the other formats.
-EXPERT_FAULTS = {
-    "fp8-block": "cannot load",
-    "mxfp8": "cannot load",
-    "nvfp4": "ignores the global scale, and so gives wrong results, for",
-}
+MAX_SHARED_RATIO = 2.0**12  # of two peaks under one global scale; e4m3 scales span little more
 
 type Map = Callable[..., Iterable[Any]]
 
@@ -46,29 +42,25 @@ type Map = Callable[..., Iterable[Any]]
 class Encoder(Struct, frozen=True):
     """What was decided for a whole model. It can be sent to the worker of each shard."""
 
-    name: str  # of the encoding
     pins: Mapping[str, Reason]  # every float tensor that stays
-    global_scales: Mapping[str, float]  # for every weight that is encoded
-    description: configs.Config
+    encodings: Mapping[str, tuple[str, float]]  # of the others, each with its global scale
+    config: Config  # of the result
     transposed: bool  # whether stacks of experts are
-    notes: Sequence[str]  # for the user
 
     def encode(self, tensor: Tensor) -> Encoded | None:
-        if tensor.name not in self.global_scales:
+        if tensor.name not in self.encodings:
             return None
-        weight = experts.oriented(tensor, self.transposed)
-        return Encoded(weight, SCALED[self.name], self.global_scales[tensor.name])
-
-    def config(self, config: configs.Config) -> configs.Config:
-        return config | {configs.KEY: self.description}
+        name, global_scale = self.encodings[tensor.name]
+        return Encoded(experts.oriented(tensor, self.transposed), SCALED[name], global_scale)
 
 
 def encoder(
     tensors: Sequence[Tensor],
-    config: configs.Config,
+    config: Config,
     policy: Policy,
     pins: Mapping[str, Reason],
     forced: Container[str],
+    known: KnownLayers,
     map: Map = map,
 ) -> Encoder:
     """Decide which weights to encode. This reads them, a shard in each call that `map` makes.
@@ -76,15 +68,15 @@ def encoder(
     `pins` and `forced` are the user's overrides, resolved against the rules of all checkpoints.
     """
     assert policy.scaled
-    encoding, transposed = SCALED[policy.scaled], experts.is_llama4(config)
+    encoding, transposed = SCALED[policy.scaled], experts.are_transposed(config)
     if not policy.targets and (policy.rounding != "nearest-even" or policy.overflow):
         raise UsageError(
             f"{policy.scaled} always rounds to nearest; leave out --rounding and --overflow"
         )
     if not policy.dequantize and (any(configs.descriptions(config)) or layouts.has_codes(tensors)):
         raise InputError(f"quantized already; add --dequantize to make it {policy.scaled}")
-    floats = {t.name: t for t in tensors if t.format and t.format.is_float and t.format.bits > 8}
-    rules, wide = not_linear(floats, has_config=bool(config)), {}
+    floats = {tensor.name: tensor for tensor in tensors if is_wide_float(tensor)}
+    rules, wide = not_linear(floats, known, has_config=bool(config)), {}
     for name, tensor in floats.items():
         reason = pins.get(name) or _why_unfit(tensor, encoding, config)
         if reason := reason or (None if name in forced else rules.get(name)):
@@ -95,63 +87,77 @@ def encoder(
             f"{stuck[0]!r} holds {wide[stuck[0]]}; add --keep '*{stuck[0].rsplit('.', 2)[1]}*' to "
             "convert the other layers, or choose a type without scales"
         )
-    layers = [name for name, tensor in floats.items() if is_layer_weight(tensor)] + stacks
-    peaks = _peaks_by_shard([floats[name] for name in layers if name not in wide], map)
-    for name, peak in peaks.items():
-        if reason := _why_unscalable(floats[name], peak, encoding):
-            wide[name] = reason
-    global_scales, faint = _global_scales({n: peaks[n] for n in peaks if n not in wide}, encoding)
-    wide |= faint
-    spoiled = {alike_group(name) for name in layers if name in wide}
-    for name in layers:
-        if alike_group(name) in spoiled:
-            wide.setdefault(name, Reason(Unscaled.FUSED))
-            global_scales.pop(name, None)
-    if not global_scales:
-        raise InputError(_nothing_to_encode(policy.scaled, [(n, wide[n]) for n in layers]))
-    if transposed and (stuck := [name for name in stacks if name in wide]):
+    weights = {
+        name: experts.oriented(tensor, transposed)
+        for name, tensor in floats.items()
+        if is_layer_weight(tensor) or name in stacks
+    }
+    peaks = _peaks_by_shard([floats[name] for name in weights if name not in wide], map)
+    wide |= {n: why for n in peaks if (why := _why_unscalable(floats[n], peaks[n], encoding))}
+    shared = _shared_peaks({n: peak for n, peak in peaks.items() if n not in wide}, weights)
+    for name in shared if encoding.global_scale else ():
+        if 0 < peaks[name] < shared[name] / MAX_SHARED_RATIO:
+            wide[name] = Reason(Why.UNDERFLOW, encoding.name, peaks[name])
+    spoiled = {alike_group(name) for name in weights if name in wide}
+    wide = {name: Reason(Unscaled.FUSED) for name in weights if alike_group(name) in spoiled} | wide
+    weights = {name: weight for name, weight in weights.items() if name not in wide}
+    if weights and transposed and (stuck := [name for name in stacks if name in wide]):
         raise InputError(
             f"Llama 4 loads only with all experts scaled, and {stuck[0]!r} would stay wide "
             f"({wide[stuck[0]]}); choose a type without scales"
         )
-    weights = [experts.oriented(floats[name], transposed) for name in global_scales]
-    widths = {layer_of(m.name): t.shape[-1] for t in weights for m in experts.matrices(t)}
+    names = _encodings(weights, policy.scaled)
+    layers: dict[str, dict[str, int]] = defaultdict(dict)  # their inputs, by encoding
+    for name, weight in weights.items():
+        own = [layer_of(matrix.name) for matrix in experts.matrices(weight)]
+        own += filter(None, [known.of_weight.get(name)])
+        layers[names[name]] |= dict.fromkeys(own, weight.shape[-1])
     # Norms too: tools that read no model code take every `.weight` for a linear layer's.
-    wide_layers = [layer_of(name) for name in wide if name.endswith(SUFFIX) or name in stacks]
-    stacked = any(name in global_scales for name in stacks)
-    description = configs.description(policy.scaled, widths, wide_layers, stacked=stacked)
-    notes = []
-    if policy.scaled in EXPERT_FAULTS and not transposed and any(".experts." in n for n in widths):
-        notes.append(
-            f"transformers 5.27 {EXPERT_FAULTS[policy.scaled]} experts in {policy.scaled}; "
-            "for transformers, choose fp8-channel or mxfp4."
-        )
-    return Encoder(policy.scaled, wide, global_scales, description, transposed, notes)
+    others = [layer_of(name) for name in wide if name.endswith(SUFFIX) or name in stacks]
+    others += (layer for layer in known.linear if not any(layer in own for own in layers.values()))
+    if weights:
+        config = configs.described(config, layers, others, stacked=bool(weights.keys() & stacks))
+    encodings = {name: (names[name], global_scale_for(shared[name], encoding)) for name in weights}
+    return Encoder(wide, encodings, config, transposed)
 
 
-def _global_scales(
-    peaks: Mapping[str, float], encoding: Encoding
-) -> tuple[dict[str, float], dict[str, Reason]]:
-    """Each weight's global scale, and the weights too small for the one that they must share."""
-    shared = defaultdict[object, float](float)
-    for name, peak in peaks.items() if encoding.global_scale else ():
-        shared[fused_group(name)] = max(shared[fused_group(name)], peak)
-    scales = {name: global_scale_for(shared[fused_group(name)], encoding) for name in peaks}
-    return scales, {
-        name: Reason(Why.UNDERFLOW, encoding.name, peak)
-        for name, peak in peaks.items()
-        if 0 < peak < shared[fused_group(name)] / MAX_FUSED_RATIO
-    }
+def _shared_peaks(peaks: Mapping[str, float], weights: Mapping[str, Tensor]) -> dict[str, float]:
+    """The peak that sets each weight's global scale.
+
+    A server keeps one such scale for the layers that it fuses. They may be any of one module with
+    the same inputs, and sharing a power of two costs nothing.
+    """
+    groups = {name: (fused_group(name)[0], weights[name].shape[-1]) for name in peaks}
+    largest = defaultdict[object, float](float)
+    for name, group in groups.items():
+        largest[group] = max(largest[group], peaks[name])
+    return {name: largest[group] for name, group in groups.items()}
 
 
-def _why_unfit(tensor: Tensor, encoding: Encoding, config: configs.Config) -> Reason | None:
-    """What the layout cannot hold, so that not even --force helps."""
+def _encodings(weights: Mapping[str, Tensor], asked: str) -> dict[str, str]:
+    """The one that was asked for, unless its blocks would straddle two fused layers."""
+    straddled, height = set(), (SCALED[asked].block or (1,))[0]
+    for name in weights if asked in loaders.IF_BLOCKS_STRADDLE else ():
+        module, layers = fused_group(name)
+        present = [w for layer in layers if (w := weights.get(f"{module}.{layer}{SUFFIX}"))]
+        if any(weight.shape[0] % height for weight in present[:-1]):
+            straddled.add(alike_group(name))
+    other = loaders.IF_BLOCKS_STRADDLE.get(asked, asked)
+    return {name: other if alike_group(name) in straddled else asked for name in weights}
+
+
+def _why_unfit(tensor: Tensor, encoding: Encoding, config: Config) -> Reason | None:
+    """What the layout or its loader cannot hold, so that not even --force helps."""
     assert encoding.block
-    if experts.is_stack(tensor) and not experts.is_separable(tensor, config):
-        return Reason(Unscaled.STACKED)
     if not (is_layer_weight(tensor) or experts.is_stack(tensor)) or not tensor.count:
         return Reason(Unscaled.NORM if len(tensor.shape) == 1 else Unscaled.NOT_LINEAR)
-    columns = experts.oriented(tensor, experts.is_llama4(config)).shape[-1]
+    for key in loaders.OTHER_LIBRARIES.keys() & config.keys() if "model_type" not in config else ():
+        return Reason(Unscaled.LOADER, loaders.OTHER_LIBRARIES[key])
+    if any(mark in tensor.name for mark in loaders.ADAPTER_MARKS):
+        return Reason(Unscaled.LOADER, "PEFT")
+    if experts.is_stack(tensor) and not experts.is_separable(tensor, config):
+        return Reason(Unscaled.STACKED)
+    columns = experts.oriented(tensor, experts.are_transposed(config)).shape[-1]
     if columns > MAX_COLUMNS:
         return Reason(Unscaled.LONG_ROWS, f"{MAX_COLUMNS:,}")
     if encoding.scale and columns % encoding.block[1]:
@@ -186,10 +192,3 @@ def _peaks(weights: Sequence[Tensor]) -> list[tuple[str, float]]:
 
     found = scan(weights, visit)
     return [(w.name, float(np.max(peaks))) for w, peaks in zip(weights, found, strict=True)]
-
-
-def _nothing_to_encode(encoding: str, layers: Sequence[tuple[str, Reason]]) -> str:
-    cause = "no matrix has a name that ends in '.weight'"
-    if layers:
-        cause = f"all its matrices stay wide, such as {layers[-1][0]!r} ({layers[-1][1]})"
-    return f"nothing can become {encoding}: {cause}; choose a type without scales, such as bfloat16"
