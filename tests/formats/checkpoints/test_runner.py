@@ -265,10 +265,20 @@ def test_the_line_that_loads_it_is_given_and_works(tmp_path):
     assert report.verified and torch.allclose(model(IDS).logits, logits(source), atol=0.2)
 
 
-def test_a_variant_is_opened_by_its_name(tmp_path):
+@pytest.mark.parametrize(("name", "is_found"), [("model.fp32", True), ("model-old", False)])
+def test_the_files_that_from_pretrained_finds_are_run(tmp_path, name, is_found):
     source = saved(tmp_path)
-    (source / "model.safetensors").rename(source / "model.fp32.safetensors")
-    assert narrowcast.convert(source).verified
+    (source / "model.safetensors").rename(source / f"{name}.safetensors")
+    assert narrowcast.convert(source).verified == is_found
+
+
+def test_a_dequantized_folder_is_opened_too(tmp_path):
+    small = narrowcast.convert(saved(tmp_path), to="fp8-channel", verify=False).destination
+    assert narrowcast.convert(small, to="float32", dequantize=True).verified
+    assert narrowcast.convert(small, to="bfloat16").verification.status == "skipped"
+    (small / "generation_config.json").write_text('{"max_new_tokens": -1}')
+    with pytest.raises(ToleranceError, match="cannot load the result"):
+        narrowcast.convert(small, tmp_path / "out", to="float32", dequantize=True)
 
 
 @pytest.mark.parametrize("to", ["nvfp4", "fp8-channel"])

@@ -1,6 +1,7 @@
 """Converting one tensor file, mostly with a single read of it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -71,46 +72,39 @@ class Outcome(Struct, frozen=True):
 
 
 def convert_file(job: Job, measuring: Progress, writing: Progress) -> Outcome:
-    contents, layout, tensors = job.contents, job.layout, job.contents.tensors
+    layout, tensors, encoder = job.layout, job.contents.tensors, job.encoder
     unmoved = [t.name for t in tensors if not layout.moves(t)] if layout.axes else []
-    encoded = {t.name: e for t in tensors if (e := job.encoder.encode(t))} if job.encoder else {}
-    plain = (
-        [layout.apply(t) for t in tensors if t.name not in encoded]
-        if encoded or layout.axes
-        else tensors
-    )
-    contents = replace(
-        contents, tensors=[*plain, *(t for e in encoded.values() for t in e.tensors)]
-    )
-    contents = replace(contents, listing=()) if encoded else contents
-    codes = [piece for one in encoded.values() for piece in one.pieces]
+    plain, contents = [*map(layout.apply, tensors)] if layout.axes else tensors, job.contents
+    encoded = {t.name: e for t in tensors if (e := encoder.encode(t))} if encoder else {}
+    if encoded:
+        plain, contents = [t for t in plain if t.name not in encoded], replace(contents, listing=())
+    added = (tensor for weight in encoded.values() for tensor in weight.tensors)
+    contents = replace(contents, tensors=[*plain, *added])
+    codes = [piece for weight in encoded.values() for piece in weight.pieces]
 
     def write(pieces: Sequence[Piece]) -> None:
         assert job.output
         kinds.write(job.kind, job.output, contents, [*pieces, *codes], writing)
 
-    ties = contents.ties if job.kind == PYTORCH else ()
     try:
-        writer = write if job.output else None
-        plan = write_planned(plain, job.constraints, writer, measuring, ties=ties, alone=job.alone)
+        plan = _write_planned(job, plain, write, measuring)
     except RangeError as error:
         raise RangeError(f"{contents.path}: {error}") from None
     decisions, pieces = plan.decisions, [*plan.pieces, *codes]
-    if job.encoder or job.constraints.policy.dequantize:
-        decisions = [*_with_scaled(tensors, decisions, job.encoder, encoded)]
-    return Outcome(
-        decisions, [*_notes(contents, pieces, job.kind)], unmoved, contents.tensors, pieces
-    )
+    if encoder or job.constraints.policy.dequantize:
+        decisions = [*_with_scaled(tensors, decisions, encoder.pins if encoder else {}, encoded)]
+    notes = [*_notes(contents, pieces, job.kind)]
+    return Outcome(decisions, notes, unmoved, contents.tensors, pieces)
 
 
 def _with_scaled(
     tensors: Sequence[Tensor],
     planned: list[Decision],
-    encoder: Encoder | None,
+    pins: Mapping[str, Reason],
     encoded: Mapping[str, Encoded],
 ) -> Iterator[Decision]:
     """Also the decisions on tensors that gained scales, lost them, or were denied them."""
-    known, pins = {decision.name: decision for decision in planned}, encoder.pins if encoder else {}
+    known = {decision.name: decision for decision in planned}
     for tensor in tensors:
         name, before = tensor.name, tensor.stored_type
         if name in known:
@@ -123,30 +117,20 @@ def _with_scaled(
             yield Decision("tensor", name, before, after, pins.get(name), elements=tensor.count)
 
 
-def write_planned(
+def _write_planned(
+    job: Job,
     tensors: Sequence[Tensor],
-    constraints: Constraints,
-    write: Callable[[Sequence[Piece]], None] | None,
+    write: Callable[[Sequence[Piece]], None],
     progress: Progress,
-    *,
-    ties: Sequence[Sequence[int]] = (),
-    alone: bool = False,
 ) -> WeightPlan:
-    """Decide each tensor's type and write them all. Each group in `ties` gets one type.
+    """Decide each tensor's type and write them all.
 
     A large tensor whose first values look like ordinary weights is measured while it is written.
     Only if the rest of it then decides otherwise is the file written a second time.
     """
-
-    def decide(stats: Stats) -> WeightPlan:
-        if not alone:
-            return _plan(tensors, stats, constraints, ties)
-        plan = plan_weights(tensors, stats, constraints)
-        if stats and not plan.decisions[0].converted:
-            raise _misfit(tensors[0], stats[0], constraints)
-        return plan
-
-    if write is None:
+    constraints, ties = job.constraints, job.contents.ties if job.kind == PYTORCH else ()
+    decide = partial(_plan_alone if job.alone else partial(_plan, ties), tensors, constraints)
+    if not job.output:
         return decide(measure_wanted(tensors, constraints, progress))
     samples = _ordinary_samples(tensors, constraints, {index for tie in ties for index in tie})
     stats = measure_wanted(tensors, constraints, progress, skip=samples)
@@ -188,10 +172,18 @@ def _on_trial(piece: Piece, constraints: Constraints) -> Converted:
 
 
 def _plan(
-    tensors: Sequence[Tensor], stats: Stats, constraints: Constraints, ties: Sequence[Sequence[int]]
+    ties: Sequence[Sequence[int]], tensors: Sequence[Tensor], constraints: Constraints, stats: Stats
 ) -> WeightPlan:
-    constraints = constraints.pinning(_pins_by_values(tensors, stats, constraints))
-    plan = plan_weights(tensors, stats, constraints)
+    """Each group in `ties` gets one type."""
+    revealed, policy = {}, constraints.policy
+    for index, whole in stats.items():
+        tensor = tensors[index]
+        if roles.is_one_signed(whole) and whole.count == tensor.count and tensor.format:
+            target = policy.targets[tensor.format]
+            fits = not why_unrepresentable(whole, tensor.format, target, policy)
+            if fits and (reason := roles.by_values(tensor, whole, target)):
+                revealed[tensor.name] = reason
+    plan = plan_weights(tensors, stats, constraints := constraints.pinning(revealed))
     tied: dict[str, Reason] = {}
     for tie in ties:
         if wide := [index for index in tie if not isinstance(plan.pieces[index], Converted)]:
@@ -203,29 +195,16 @@ def _plan(
     return plan_weights(tensors, stats, replace(constraints, forced=forced).pinning(tied))
 
 
-def _pins_by_values(
-    tensors: Sequence[Tensor], stats: Stats, constraints: Constraints
-) -> Mapping[str, Reason]:
-    found, policy = {}, constraints.policy
-    for index, whole in stats.items():
-        tensor = tensors[index]
-        if roles.is_one_signed(whole) and whole.count == tensor.count and tensor.format:
-            target = policy.targets[tensor.format]
-            if not why_unrepresentable(whole, tensor.format, target, policy) and (
-                reason := roles.by_values(tensor, whole, target)
-            ):
-                found[tensor.name] = reason
-    return found
-
-
-def _misfit(tensor: Tensor, stats: RoundingStats, constraints: Constraints) -> RangeError:
-    target = constraints.wanted(tensor)
-    assert target and tensor.format
-    if overflows(stats, target, constraints.policy):
+def _plan_alone(tensors: Sequence[Tensor], constraints: Constraints, stats: Stats) -> WeightPlan:
+    """A lone tensor is the very thing to convert, so one that does not fit is an error."""
+    plan, target = plan_weights(tensors, stats, constraints), constraints.wanted(tensors[0])
+    if not target or plan.decisions[0].converted:
+        return plan
+    if overflows(stats[0], target, constraints.policy):
         cause = f"values overflow {target}, which ends at {target.max:g}"
-        return RangeError(f"{cause}; choose a wider type, or --overflow saturate or ieee")
-    reason = why_unrepresentable(stats, tensor.format, target, constraints.policy)
-    return RangeError(f"{reason}; choose a wider type, or accept the loss with --force '*'")
+        raise RangeError(f"{cause}; choose a wider type, or --overflow saturate or ieee")
+    cause = plan.decisions[0].reason
+    raise RangeError(f"{cause}; choose a wider type, or accept the loss with --force '*'")
 
 
 def _notes(contents: Contents, pieces: list[Piece], kind: str) -> Iterator[str]:

@@ -13,10 +13,7 @@ from narrowcast.formats.checkpoints import kinds, roles
 from narrowcast.formats.checkpoints.config import Config
 from narrowcast.formats.checkpoints.contents import SAFETENSORS
 from narrowcast.formats.checkpoints.conversion import Job, Outcome
-from narrowcast.formats.checkpoints.folder import (
-    Name,
-    ShardedModel,
-)
+from narrowcast.formats.checkpoints.folder import ShardedModel
 from narrowcast.formats.checkpoints.jobs import run_jobs
 from narrowcast.formats.checkpoints.layout import Layout
 from narrowcast.formats.checkpoints.runner import architecture_of
@@ -24,6 +21,7 @@ from narrowcast.options import Options, Policy
 from narrowcast.planning.weights import Constraints, constraints_for
 from narrowcast.reasons import Reason
 from narrowcast.results import Decision
+from narrowcast.storage.names import Name
 from narrowcast.verify.workloads.episodes import CannotRun
 
 if TYPE_CHECKING:

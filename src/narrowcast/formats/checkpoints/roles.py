@@ -33,21 +33,17 @@ class Role(ReasonKind):
     VECTOR = "a norm or bias, which {subject} is too coarse for"
 
 
-LAST_WORDS = {  # the last part of a name
+WORDS = {  # the last part of a name; for an optimizer, any part
     Role.FREQUENCIES: r"\w*(inv_freq|freqs|frequencies|timescales)\w*|(rope|rotary)_\w*freq\w*",
     Role.SCHEDULE: r"\w*(alphas?_(cumprod|bar)|snr)\w*|(log_)?(alpha|beta|sigma)s|timesteps"
     r"|posterior_\w+",
     Role.VARIANCE: r"\w*_(var|variance|std)|var|variance|std|logvar",
     Role.ROUTER_BIAS: r"\w*(correction|expert|router|routing|balance)_bias",
     Role.FLOAT32_LAYER: r"A_log|dt_bias|time_decay|time_first|sinks",
-    Role.OPTIMIZER: r"(global_)?step",
+    Role.OPTIMIZER: r"(max_)?exp_(avg|inf)\w*|momentum(_buffer)?|(square|grad)_avg|acc_delta"
+    r"|adamw?(_[mv])?|optim(izer)?s?(_states?(_dict)?)?|opt_state|(global_)?step",
 }
-LAST_WORD = re.compile("|".join(f"(?P<{r.name}>{p})" for r, p in LAST_WORDS.items()), re.I)
-OPTIMIZER_WORD = re.compile(  # any part of a name
-    r"(max_)?exp_(avg|inf)\w*|momentum(_buffer)?|(square|grad)_avg|acc_delta|adamw?(_[mv])?"
-    r"|optim(izer)?s?(_states?(_dict)?)?|opt_state",
-    re.I,
-)
+WORD = re.compile("|".join(f"(?P<{role.name}>{words})" for role, words in WORDS.items()), re.I)
 ONE_DIGIT = str.maketrans("123456789", "0" * 9)
 MIXTURES = ("experts", "gate", "router")
 ROUTER = re.compile(r"(^|\.)((mlp|moe|\w+_moe|ffn|feed_forward)\.gate|router)\.(weight|bias)$")
@@ -86,7 +82,7 @@ def named(tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Reason]]:
     has_experts = any("experts" in words for _, words in found)
     for tensor, words in found:
         role = _role_of_word(words[-1])
-        if any(map(_is_optimizers, words)):
+        if Role.OPTIMIZER in map(_role_of_word, words):
             role = Role.OPTIMIZER
         elif has_experts and not role and ROUTER.search(tensor.name):
             role = Role.ROUTER_BIAS if words[-1] == "bias" else Role.FLOAT32_LAYER
@@ -202,20 +198,14 @@ def _holds_codes(tensor: Tensor) -> bool:
     return not MASKS.search(last) if tensor.format.bits == 8 else bool(CODES.search(last))
 
 
-@lru_cache(maxsize=1024)
 def _is_telling(word: str) -> bool:
-    return bool(_role_of_word(word)) or _is_optimizers(word) or word in MIXTURES
+    return word in MIXTURES or bool(_role_of_word(word))
 
 
 @lru_cache(maxsize=1024)
 def _role_of_word(word: str) -> Role | None:
-    match = LAST_WORD.fullmatch(word[-100:])
+    match = WORD.fullmatch(word[-100:])  # on a very long one, the patterns would take long
     return Role[match.lastgroup] if match and match.lastgroup else None
-
-
-@lru_cache(maxsize=1024)
-def _is_optimizers(word: str) -> bool:
-    return bool(OPTIMIZER_WORD.fullmatch(word[-100:]))
 
 
 def _words(name: str) -> list[str]:

@@ -88,7 +88,7 @@ class WrittenModel:
             raise CannotRun("none of its weights changed")
         if not options.checks.verify:
             raise CannotRun("--no-verify")
-        source = self.source.seen_through()
+        source = self.source.dequantized() if options.policy.dequantize else self.source
         refuse_too_large(sum(tensor.count for tensor in source.tensors))
         options.progress("Verifying", 0, 2)
         architecture = architecture_of(source, options.policy)

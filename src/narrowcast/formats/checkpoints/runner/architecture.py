@@ -28,6 +28,7 @@ from narrowcast.formats.checkpoints.in_memory import torch_of
 from narrowcast.formats.checkpoints.scaled.layers import KnownLayers, layer_of
 from narrowcast.numeric.formats import FLOAT32, Format
 from narrowcast.numeric.modes import Mode
+from narrowcast.storage.names import variant_of
 from narrowcast.storage.pieces import Converted
 from narrowcast.storage.tensor import Tensor
 from narrowcast.verify.workloads.episodes import CannotRun
@@ -67,7 +68,7 @@ class Architecture:
         if kind not in transformers.CONFIG_MAPPING:
             raise CannotRun(f"transformers has no {kind!r}, and a repository's code is never run")
         if settings.get("quantization_config"):
-            raise CannotRun("it is quantized in a layout that narrowcast does not decode")
+            raise CannotRun("it is quantized, and stays so without --dequantize")
         with contained("transformers cannot build it"):
             self.config = _parsed(settings)
             if (self.setting("num_hidden_layers") or 0) > len(tensors):  # building would be slow
@@ -118,7 +119,7 @@ class Architecture:
                 weights.parent,
                 read_json(weights.with_name(CONFIG)),
                 use_safetensors=weights.suffix == ".safetensors",
-                variant=weights.stem.partition(".")[2].partition("-")[0] or None,
+                variant=variant_of(weights.name) or None,
                 dtype=format and format.name,
                 quantization_config=unpack,
             )[0]

@@ -19,7 +19,7 @@ from narrowcast.planning.plan import Plan
 from narrowcast.planning.representability import ALMOST_NOTHING
 from narrowcast.reasons import Reason
 from narrowcast.results import Decision, Verification
-from narrowcast.storage.names import Name
+from narrowcast.storage.names import Name, variant_of
 from narrowcast.verify import lossy
 from narrowcast.verify.allocator import allocate
 from narrowcast.verify.judge import Judge
@@ -30,7 +30,7 @@ from narrowcast.verify.units import Units
 from narrowcast.verify.verification import verdict
 from narrowcast.verify.workloads.episodes import CannotRun
 
-LOADED_FILES = ("model.", "model-", "pytorch_model")
+LOADED_FILES = {".safetensors": "model", ".bin": "pytorch_model"}
 
 
 class Pipeline:
@@ -44,7 +44,7 @@ class Pipeline:
         decisions: Sequence[Decision],
         options: Options,
     ) -> None:
-        if not (weights := next((f for f in files if f.name.startswith(LOADED_FILES)), None)):
+        if not (weights := next(filter(_is_loaded, files), None)):
             raise CannotRun(f"transformers does not look for weights in {files[0].name!r}")
         checks, policy, home = options.checks, options.policy, source.shards[0].contents.path.parent
         graph = _graph(source, decisions)
@@ -84,6 +84,13 @@ class Pipeline:
             return {}
         self._plan = plan
         return {v.name: reason for v in plan.graph.variables if (reason := plan.reason(v))}
+
+
+def _is_loaded(file: Path) -> bool:
+    """Whether `from_pretrained` finds the file, by its name or through an index."""
+    stem, label = LOADED_FILES.get(file.suffix), f".{variant_of(file.name)}".rstrip(".")
+    index = file.with_name(f"{stem}{file.suffix}.index{label}.json")
+    return file.name == f"{stem}{label}{file.suffix}" or index.exists()
 
 
 def _graph(source: ShardedModel, decisions: Sequence[Decision]) -> Graph:

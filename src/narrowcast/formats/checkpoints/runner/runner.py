@@ -88,7 +88,8 @@ class TransformersRunner:
 
     def load(self, plan: Plan, mode: RunMode, *, sampled: bool = False) -> Program:
         converted = {v.name for v in plan.graph.variables if plan.converts(v)}
-        if sampled or not converted:  # there are no inner values, and the source has been run
+        # There are no inner values to sample, and the source has been run already.
+        if sampled or (plan.choices and not converted):
             return lambda calls: [call.reference or Result({}) for call in calls]
         if mode is RunMode.PLAIN:
             return partial(self._run_written, plan)

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from narrowcast.errors import InputError
 from narrowcast.formats.checkpoints.config import Config
+from narrowcast.formats.checkpoints.roles import CODES
 from narrowcast.formats.checkpoints.scaled import config as configs
 from narrowcast.formats.checkpoints.scaled.config import unknown_layout
 from narrowcast.formats.checkpoints.scaled.decoding import Decoded
@@ -45,7 +46,6 @@ LAYOUTS = (
 COMMON_BLOCK = 128  # where no configuration gives the size
 
 # These patterns match the last part of a name.
-INTEGER_CODES = re.compile(r"q?weight|.*_packed|(.*_)?blocks|W_q|_data|codes|trellis")
 # What only a quantized model has: markers, and the scales of activations.
 MARKERS = re.compile(
     r"input_global_scale|input_scale_ub|scale_input|qscale_act|(.*_)?activation_scale|weight_shape"
@@ -120,7 +120,7 @@ def _holds_codes(tensor: Tensor) -> bool:
         return False
     if tensor.format is None:
         return tensor.type_name.startswith(("float4", "float6"))
-    integers = not tensor.format.is_float and bool(INTEGER_CODES.fullmatch(_last(tensor)))
+    integers = not tensor.format.is_float and bool(CODES.search(_last(tensor)))
     return integers or _is_float8(tensor)
 
 
