@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from copy import copy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,24 +41,25 @@ def convert(state: State, destination: Path | None, options: Options) -> Report:
         ShardedModel([Shard(Name(), Contents(TITLE, "", held, metadata))]), options.policy
     )
     report = Report("state dict", None, None, sum(tensor.nbytes for tensor in held), 0, [])
+    rebuilt = partial(_rebuilt, state, values, {tensor.name: tensor for tensor in held})
     if destination is None:
         result = convert_models([model], {Name(): None}, options, Path())
         conclude(report, result, held, options, reformatted=False)
         pieces = result.outcomes[Name()].pieces
-        report.size_after = sum(map(size_of, pieces.values()))
-    else:
-        if not kinds.kind_for(destination):
-            raise UsageError(f"{destination}: must end in one of {', '.join(kinds.BY_SUFFIX)}")
-        with staged([destination], [], overwrite=options.overwrite) as [output]:
-            result = convert_models([model], {Name(): output}, options, output.parent)
-            conclude(report, result, held, options, reformatted=True)
-        if others := [name for name, value in values.items() if not _is_array(value)]:
-            report.notes.append(f"Left out of the file, as they are not tensors: {listed(others)}.")
-        report.destination, report.size_after = destination, destination.stat().st_size
+        report.size_after, report.model = sum(map(size_of, pieces.values())), rebuilt(pieces)
+        return report
+    if not kinds.kind_for(destination):
+        raise UsageError(f"{destination}: must end in one of {', '.join(kinds.BY_SUFFIX)}")
+    with staged([destination], [], overwrite=options.overwrite) as [output]:
+        result = convert_models([model], {Name(): output}, options, output.parent)
+        conclude(report, result, held, options, reformatted=True)
         pieces = result.outcomes[Name()].pieces
         if options.policy.scaled:  # codes exist only in the file
-            pieces = {tensor.name: tensor for tensor in kinds.read(destination, options).tensors}
-    report.model = _rebuilt(state, values, {tensor.name: tensor for tensor in held}, pieces)
+            pieces = {tensor.name: tensor for tensor in kinds.read(output, options).tensors}
+        report.size_after, report.model = output.stat().st_size, rebuilt(pieces)
+    if others := [name for name, value in values.items() if not _is_array(value)]:
+        report.notes.append(f"Left out of the file, as they are not tensors: {listed(others)}.")
+    report.destination = destination
     return report
 
 
