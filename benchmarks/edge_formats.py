@@ -20,7 +20,7 @@ from narrowcast.formats.tosa.schema import OPERATOR_CODES, TYPE_NAMES
 from narrowcast.formats.tosa.writer import encode
 from narrowcast.storage.stream import write
 
-Weights = list[npt.NDArray[np.float32]]  # a chain of square dense layers
+type Weights = list[npt.NDArray[np.float32]]  # a chain of square dense layers
 SIZES = {"small": (4, 64), "large": (64, 1024), "deep": (2000, 64)}  # layers, width
 NUMPY = "import sys, numpy as n; n.fromfile(sys.argv[1], 'f4').astype('f2').tofile(sys.argv[2])"
 

@@ -6,9 +6,11 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 NARROWCAST = Path(sys.executable).with_name("narrowcast")
+CACHE = Path.home() / ".cache" / "narrowcast-benchmarks"
 
 # A child's peak memory starts at its parent's, so a bare interpreter does the launching.
 LAUNCHER = """
@@ -25,6 +27,15 @@ RSS_UNITS_PER_MIB = 2**20 if sys.platform == "darwin" else 2**10
 class Run:
     seconds: float
     peak_mib: float
+
+
+@cache
+def peer_python(name: str, requirement: str) -> Path:
+    """The interpreter of an environment for a peer that pins other libraries than ours."""
+    uv, folder = [sys.executable, "-m", "uv", "--quiet"], CACHE / "peers" / name
+    subprocess.run([*uv, "venv", "--allow-existing", "-p", sys.executable, folder], check=True)
+    subprocess.run([*uv, "pip", "install", "-p", folder, requirement], check=True)
+    return folder / "bin" / "python"
 
 
 def process(

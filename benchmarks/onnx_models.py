@@ -1,7 +1,6 @@
-"""ONNX conversion beside onnxconverter-common and, if it is installed, ModelOpt's AutoCast."""
+"""ONNX conversion beside onnxconverter-common and ModelOpt's AutoCast."""
 
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +8,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 import narrowcast
-from benchmarks.harness import NARROWCAST, best, process, table
+from benchmarks.harness import CACHE, NARROWCAST, best, peer_python, process, table
 
-CACHE = Path.home() / ".cache" / "narrowcast-benchmarks"
 EXAMPLE = Path(__file__).parent.parent / "examples" / "model.onnx"
 COMMON = """
 import sys, onnx
@@ -26,6 +24,12 @@ TARGETS = {
     "float16 and int32": ["--to", "float16", "--to", "int32"],
     "float16, weights only": ["--weights-only"],
 }
+
+
+def autocast(source: Path, out: Path) -> list[object]:
+    python = peer_python("modelopt", "nvidia-modelopt[onnx]>=0.49")
+    options = ["--onnx_path", source, "--output_path", out, "--keep_io_types"]
+    return [python, "-m", "modelopt.onnx.autocast", *options]
 
 
 def bert_base() -> Path:
@@ -95,10 +99,10 @@ def run(scratch: Path) -> None:
 
     rows = []
     for name, source in (("bert-base", bert), ("the example", EXAMPLE)):
-        peers = {"onnxconverter-common": ([sys.executable, "-c", COMMON, source, out], 3)}
-        if find_spec("modelopt"):
-            autocast = ["-m", "modelopt.onnx.autocast", "--onnx_path", source, "--output_path", out]
-            peers["AutoCast"] = [sys.executable, *autocast, "--keep_io_types"], 1
+        peers = {
+            "onnxconverter-common": ([sys.executable, "-c", COMMON, source, out], 3),
+            "AutoCast": (autocast(source, out), 1),
+        }
         contenders = {
             "narrowcast --no-verify": lambda source=source: ours(source, "--no-verify"),
             "narrowcast": lambda source=source: ours(source),

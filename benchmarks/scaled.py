@@ -4,19 +4,17 @@ import json
 import math
 import shutil
 import statistics
-import sys
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
 from huggingface_hub import snapshot_download
-from llmcompressor import model_free_ptq
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import narrowcast
-from benchmarks.harness import NARROWCAST, process, table
+from benchmarks.harness import NARROWCAST, peer_python, process, table
 
 SCHEMES = {
     "fp8-block": "FP8_BLOCK",
@@ -47,6 +45,10 @@ def run(scratch: Path) -> None:
     quality(scratch)
 
 
+def llm_compressor(script: str, *arguments: object) -> list[object]:
+    return [peer_python("llm-compressor", "llmcompressor>=0.16"), "-c", script, *arguments]
+
+
 def llama(folder: Path) -> Path:
     """About 1 GiB of random bfloat16 weights."""
     shapes = {f"self_attn.{name}_proj": (HIDDEN, HIDDEN) for name in "qkvo"}
@@ -73,7 +75,7 @@ def speed(scratch: Path) -> None:
 
     def row(title: str, ours: list[object], theirs: list[object], made: Path) -> None:
         clear = partial(shutil.rmtree, made, ignore_errors=True)
-        peer = process([sys.executable, "-c", *theirs], 1, clear)
+        peer = process(llm_compressor(*theirs), 1, clear)
         own = process([NARROWCAST, "convert", *ours, "-o", made, "--no-verify"], 3, clear)
         figures = [own.seconds, own.peak_mib, peer.seconds, peer.peak_mib]
         rows.append([title, *figures, peer.seconds / own.seconds])
@@ -112,7 +114,7 @@ def quality(scratch: Path) -> None:
     for name, scheme in SCHEMES.items():
         folders = scratch / name, scratch / scheme
         narrowcast.convert(source, folders[0], to=name, verify=False)
-        model_free_ptq(source, folders[1], scheme=scheme, ignore=IGNORE, device="cpu")
+        process(llm_compressor(QUANTIZE, source, folders[1], scheme), 1)
         if name == "fp8-block":  # as written, it cannot run: 576 inputs are not groups of 128
             config = json.loads((path := folders[1] / "config.json").read_text())
             config["quantization_config"]["config_groups"][scheme]["input_activations"] = None

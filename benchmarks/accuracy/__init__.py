@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ import onnxruntime as ort
 from benchmarks.accuracy.judge import Emulation, error
 from benchmarks.accuracy.models import MODELS, Feeds, prepared
 from benchmarks.harness import NARROWCAST, best, process, table
+from benchmarks.onnx_models import autocast
 from narrowcast.errors import UsageError
 from narrowcast.formats.onnx.runner.providers import open_session, provider_named
 
@@ -90,19 +90,7 @@ def _measure(name: str, scratch: Path, provider: str | None) -> tuple[dict, dict
 
 def _peers(folder: Path, out: Path) -> Iterator[tuple[str, list[object]]]:
     source = folder / "model.onnx"
-    if find_spec("modelopt"):
-        files = (
-            "--onnx_path",
-            source,
-            "--output_path",
-            out,
-            "--calibration_data",
-            folder / "convert.npz",
-        )
-        yield (
-            "AutoCast",
-            [sys.executable, "-m", "modelopt.onnx.autocast", *files, "--keep_io_types"],
-        )
+    yield "AutoCast", [*autocast(source, out), "--calibration_data", folder / "convert.npz"]
     yield "onnxruntime", [sys.executable, "-c", ONNXRUNTIME, source, out]
 
 

@@ -1,6 +1,5 @@
 """The public models, exported once into the cache folder, each with its two sets of inputs."""
 
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +9,9 @@ import onnxruntime as ort
 from huggingface_hub import hf_hub_download
 
 from benchmarks.accuracy import samples
-from benchmarks.onnx_models import CACHE
+from benchmarks.harness import CACHE
 
-Feeds = dict[str, np.ndarray]
+type Feeds = dict[str, np.ndarray]
 PROMPT = 4  # tokens that are in the cache already
 
 
@@ -66,7 +65,7 @@ def prepared(name: str) -> Path:
         path = partial / "model.onnx"
         sets = [model.inputs(model.repo, which) for which in (samples.CONVERT, samples.JUDGE)]
         if model.source.endswith(".onnx"):
-            shutil.copyfile(hf_hub_download(model.repo, model.source), path)
+            Path(hf_hub_download(model.repo, model.source)).copy(path)
         else:
             _export(model, sets[0], path)
         if model.cached:
