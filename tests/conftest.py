@@ -1,4 +1,8 @@
+import os
+
 import pytest
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # tests load onnxruntime before narrowcast does
 
 
 def pytest_addoption(parser):

@@ -163,9 +163,16 @@ def test_stochastic_rounding_is_unbiased(value, source, target, low, high):
     assert abs((result == high).mean() - chance) < 5 * math.sqrt(chance / count)
 
 
-@pytest.mark.parametrize("triple", ["aarch64-unknown-linux-gnu", "x86_64-pc-windows-msvc"])
-def test_other_platforms_need_no_library(triple):
-    processor = cpu.Cpu(triple)
+@pytest.mark.parametrize(
+    "processor",
+    [
+        cpu.Cpu("aarch64-unknown-linux-gnu"),
+        cpu.Cpu("arm64-apple-darwin", ("neon", "fullfp16", "bf16")),
+        cpu.Cpu("x86_64-pc-windows-msvc"),
+    ],
+    ids=lambda processor: processor.triple,
+)
+def test_other_platforms_need_no_library(processor):
     pairs = [(FLOAT64, FLOAT16), (FLOAT32, FLOAT16), (FLOAT16, E4M3), (INT64, BFLOAT16)]
     modes = [Mode(), Mode("stochastic", "saturate")]
     kinds = [partial(steps.convert, *pair, mode) for pair in pairs for mode in modes]

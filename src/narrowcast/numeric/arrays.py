@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from msgspec import Struct
-from numpy import empty, ndarray  # by name: a small cast notices each lookup in NumPy's module
+from numpy import empty, ndarray  # `np.` lookups would be a measurable part of a small cast
 
 from narrowcast.errors import InputError, RangeError, UsageError
 from narrowcast.numeric.formats import Format, format_of
@@ -143,7 +143,7 @@ def _prepare(
     dtype: np.dtype[Any], to: object, rounding: Rounding, overflow: Overflow, flush: bool
 ) -> Conversion:
     target, source, mode = format_of(to), format_of_values(dtype), Mode(rounding, overflow, flush)
-    with building:  # this may import ml_dtypes, and a fork must not split that either
+    with building:  # this may import ml_dtypes, and a fork during an import would hang the child
         result_type = target.dtype
     kernel = converter(source, target, mode)
     return Conversion(source, target, mode, result_type, dtype.isnative, kernel)

@@ -1,14 +1,13 @@
 """Values as bit patterns and as bytes, for runtimes and files that hold them so."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Buffer, Sequence
 from typing import Any
 
 import numpy as np
 
 from narrowcast.errors import InputError, UsageError
 from narrowcast.numeric.arrays import cast
-from narrowcast.numeric.buffers import Buffer
 from narrowcast.numeric.formats import format_of
 from narrowcast.numeric.operands import Array, as_array, format_of_values, patterns
 

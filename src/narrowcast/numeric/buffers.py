@@ -1,16 +1,13 @@
 """Conversion of raw little-endian buffers, for callers that stream files."""
 
-from typing import Any
+from collections.abc import Buffer
 
 import numpy as np
-import numpy.typing as npt
 
 from narrowcast.numeric.formats import Format
 from narrowcast.numeric.kernels import converter, stream_key
 from narrowcast.numeric.modes import Mode
 from narrowcast.numeric.operands import address
-
-type Buffer = bytes | bytearray | memoryview | npt.NDArray[Any]
 
 
 def convert_buffer(

@@ -45,7 +45,7 @@ class Format(Struct, frozen=True, eq=False, dict=True):
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        """The NumPy type. This may import ml_dtypes, which is slow: file paths avoid it."""
+        """The NumPy type. Converting a file never asks for it, which saves importing ml_dtypes."""
         home = np if hasattr(np, self.name) else import_module("ml_dtypes")
         scalar: type[np.generic] = getattr(home, self.name)
         return np.dtype(scalar)

@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from narrowcast.numeric.codegen.loop import Compiled
 
 FEW_LANES = 8  # for rows, which may be short, and for lanes that each need an address
-# Work is counted in values. Interpreting 5 million takes as long as loading LLVM and compiling.
-CALL_COST = 8_000
-INTERPRETED_WORK = 2_000_000  # for each kernel
-LONG_RUN = 1 << 18  # values at once: a chunk of a large tensor, so more will follow
+# When to compile. Interpreting 5 million values takes as long as loading LLVM and compiling.
+INTERPRETED_WORK = 2_000_000  # values; a job mostly needs two kernels
+CALL_COST = 8_000  # the overhead of an interpreted call, in values
+LONG_RUN = 1 << 18  # values in one call: that is a chunk of a large tensor, so more will follow
 
 # Threads that want the same kernel wait for one build, and a fork never interrupts a build.
 building = threading.Lock()
@@ -74,7 +74,7 @@ class Kernel:
 def converter(
     source: Format, target: Format, mode: Mode, access: tuple[Access, ...] = PLAIN
 ) -> Kernel:
-    """With another access than PLAIN, it must be compiled."""
+    """The interpreter knows only PLAIN access; for any other, call `compiled()`."""
     return _converter(source, target, mode.rounding, mode.overflow, mode.flush_subnormals, access)
 
 

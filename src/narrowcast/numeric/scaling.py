@@ -1,11 +1,12 @@
 """Quantizing matrices to scaled encodings and back, on this thread and mostly without the GIL."""
 
 import math
+from collections.abc import Buffer
 from typing import NamedTuple
 
 import numpy as np
 
-from narrowcast.numeric.buffers import Buffer, convert_buffer
+from narrowcast.numeric.buffers import convert_buffer
 from narrowcast.numeric.codegen import blocks
 from narrowcast.numeric.encodings import Encoding
 from narrowcast.numeric.formats import E8M0, FLOAT32, Format
@@ -14,7 +15,7 @@ from narrowcast.numeric.modes import Mode
 from narrowcast.numeric.operands import Array, address
 
 MAX_GROUP = 64  # the most values that a kernel takes at once
-HEADROOM = 1.5  # a block's best scale is up to this many times the least that clips nothing
+HEADROOM = 1.5  # a block's best scale may be this much above the smallest that clips no value
 MAX_GLOBAL_EXPONENT = 100  # keeps a block's scale over the global one normal in float32
 
 

@@ -1,18 +1,17 @@
 """Statistics of values: how they would round to another format, and their exponents."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Buffer, Iterator, Sequence
 
 import numpy as np
 from msgspec import Struct
 
-from narrowcast.numeric.buffers import Buffer
 from narrowcast.numeric.codegen.lanes import HISTOGRAM
 from narrowcast.numeric.formats import FLOAT64, Format
 from narrowcast.numeric.kernels import exponent_counter, measurer
 from narrowcast.numeric.operands import Array, address
 
-ERROR_BITS = 24
+ERROR_BITS = 24  # the precision that errors are reported in
 
 
 class RoundingStats(Struct):
@@ -78,7 +77,7 @@ def measure_segments(
 
 
 def measure_table(data: Buffer, counts: Sequence[int], source: Format, target: Format) -> Array:
-    """`measure_segments` as an array of records. A run without a number has no valid range."""
+    """`measure_segments` as an array of records. Without finite values, a range is invalid."""
     values = np.frombuffer(data, np.uint8)
     assert sum(counts) * source.itemsize <= values.size
     return measurer(source, target).measure(address(values), source.itemsize, counts)

@@ -13,8 +13,8 @@ MAX_THREADS = 16  # enough to saturate memory
 SMALLEST_BLOCK = 3 << 16
 WORTH_WAKING = 1 << 22  # a smaller job ends before a sleeping thread wakes
 LARGEST_BLOCK = 1 << 24
-BLOCKS_PER_THREAD = 4  # so that a late worker still finds some
-BURST_SECONDS = 1e-4  # calls this close together keep workers awake, and are worth waking them
+BLOCKS_PER_THREAD = 4  # so that a worker that wakes late still finds work
+BURST_SECONDS = 1e-4  # if calls come this close together, woken workers help with the next
 
 
 @cache
@@ -56,17 +56,11 @@ class ThreadPool:
             self._queue.poll()
 
 
-@cache
+_pool = cache(ThreadPool)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)  # threads do not survive a fork
+
+
 def thread_pool() -> ThreadPool:
     with building:
         return _pool()
-
-
-def _forget_pool() -> None:
-    thread_pool.cache_clear()
-    _pool.cache_clear()
-
-
-_pool = cache(ThreadPool)  # threads that get past the outer cache together still share one
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_pool)  # threads do not survive a fork

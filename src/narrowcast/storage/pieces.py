@@ -1,13 +1,13 @@
 """What a file is made of: bytes, runs of other files, and tensors to convert on the way."""
 
-from collections.abc import Callable
+from collections.abc import Buffer, Callable
 from pathlib import Path
 
 import numpy as np
 from msgspec import Struct
 
 from narrowcast.errors import RangeError
-from narrowcast.numeric.buffers import Buffer, convert_buffer
+from narrowcast.numeric.buffers import convert_buffer
 from narrowcast.numeric.formats import BYTE, Format
 from narrowcast.numeric.modes import Mode
 from narrowcast.numeric.stats import RoundingStats, measure_buffer

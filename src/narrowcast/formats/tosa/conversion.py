@@ -54,7 +54,7 @@ def open_runner(description: Description, options: Options, cleanup: ExitStack) 
     from narrowcast.formats.tosa.runner import TosaRunner
 
     folder = cleanup.enter_context(TemporaryDirectory(prefix="narrowcast-"))
-    return TosaRunner(description, program, Path(folder), patient=bool(options.checks.inputs))
+    return TosaRunner(description, program, Path(folder), bool(options.checks.inputs))
 
 
 def _check_options(path: Path, options: Options) -> None:

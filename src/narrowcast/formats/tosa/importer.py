@@ -13,7 +13,7 @@ from narrowcast.formats.tosa.operators import (
     SIGNATURES,
     USES,
     accumulator,
-    is_free,
+    can_be_retyped,
 )
 from narrowcast.formats.tosa.reader import Table
 from narrowcast.ir.graph import Graph, Node, Operation, Port, Role, TypeVariable, Use, Value
@@ -25,7 +25,11 @@ from narrowcast.reasons import Reason, Why
 from narrowcast.storage.pieces import Converted
 from narrowcast.storage.tensor import Tensor
 
-BOUNDS = {"min_val": -1, "max_val": 1}  # of CLAMP, and the side on which each cuts
+BOUNDS = {
+    "min_val": -1,
+    "max_val": 1,
+}  # CLAMP's attributes, and which way each points
+COUNTED_AXES = 8  # real graphs have up to 6; a damaged shape must not overflow a float
 VARIABLE = Reason(Why.VARIABLE)
 type Scope = ChainMap[str, Value]
 
@@ -42,9 +46,8 @@ class Description:
         self.model, self.accumulate = model, options.accumulate
         self.graph = Graph(options.policy.targets)
         self.graph.may_flush = True
-        self._scopes = {
-            block: n * (block not in model.entries[:1]) for n, block in enumerate(model.blocks, 1)
-        }
+        self._scopes = {block: number for number, block in enumerate(model.blocks, 1)}
+        self._scopes[model.entries[0]] = 0  # the main graph
         self.wiring: dict[Operator | Block, Wiring] = {}
         self.tables: dict[Value, Table] = {}  # of the values that are tensors
         self.bounds: dict[Operator, dict[str, Tensor]] = {}
@@ -85,7 +88,8 @@ class Description:
             return Value(name, None)  # a shape
         sizes = tensor.get("shape", ())
         shape = None if tensor.get("is_unranked") else tuple(n if n >= 0 else None for n in sizes)
-        value = Value(name, format_of_tensor(tensor), prod(n for n in sizes[:8] if n > 0))
+        size = prod(n for n in sizes[:COUNTED_AXES] if n > 0)
+        value = Value(name, format_of_tensor(tensor), size)
         value.shape, value.scope, self.tables[value] = shape, self._scopes[block], tensor
         return value
 
@@ -117,16 +121,16 @@ class Description:
 
     def _operator(self, operator: Operator, inputs: list[Value], outputs: list[Value]) -> None:
         name = outputs[0].name if outputs else operator.op
-        limit = self._limit(operator, inputs, outputs)
-        role, letters = (Role.OTHER, "") if limit else SIGNATURES[operator.op]
+        fixed = self._fixed_type(operator, inputs, outputs)
+        role, letters = (Role.OTHER, "") if fixed else SIGNATURES[operator.op]
         operation = OPERATIONS.get(operator.op, Operation.OTHER)
         node = self.graph.add_node(name, operator.op, role, operation)
         takes_any_type = role in (Role.CAST, Role.SHAPE)
-        typed = outputs if takes_any_type else inputs + outputs if limit else inputs
+        typed = outputs if takes_any_type else inputs + outputs if fixed else inputs
         formats = list(dict.fromkeys(v.format for v in typed if v.format and v.format.is_float))
         variables: dict[Format | None, TypeVariable | None] = {
             format: self.graph.add_variable(
-                node, format.name if len(formats) > 1 else "", format, limit
+                node, format.name if len(formats) > 1 else "", format, fixed
             )
             for format in formats
         }
@@ -135,7 +139,7 @@ class Description:
             self.wiring[operator].ports.append(node.read(value, variable, USES[letter]))
         for value in outputs or [Value(name, None)]:  # the planner expects a result of every node
             variable = variables.get(value.format)
-            node.write(value, variable if limit or self._result_follows(node, variable) else None)
+            node.write(value, variable if fixed or self._result_follows(node, variable) else None)
         self._add_details(operator, node)
 
     def _add_details(self, operator: Operator, node: Node) -> None:
@@ -150,13 +154,14 @@ class Description:
         elif node.role is Role.CLIP and node.variables:
             self._clamp(operator, node)
 
-    def _limit(
+    def _fixed_type(
         self, operator: Operator, inputs: list[Value], outputs: list[Value]
     ) -> Reason | None:
+        """Why an operator cannot change its types, if it cannot."""
         if any(map(self.is_variable, inputs + outputs)):
             return VARIABLE
-        free = is_free(operator.op, [v.format for v in inputs], [v.format for v in outputs])
-        return None if free else Reason(Why.TYPED_OPERATOR)
+        formats = ([value.format for value in side] for side in (inputs, outputs))
+        return None if can_be_retyped(operator.op, *formats) else Reason(Why.TYPED_OPERATOR)
 
     def _result_follows(self, node: Node, variable: TypeVariable | None) -> bool:
         """A MATMUL that accumulates in float32 gives float32, whatever it multiplies in."""

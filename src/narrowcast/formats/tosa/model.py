@@ -53,7 +53,7 @@ class TosaModel(Struct, frozen=True):
         return InputError(f"{self.path}: {cause}; export the graph again")
 
     def constants(self) -> list[Tensor]:
-        """Every tensor with data but copies. A name that is taken gets its block's in front."""
+        """The tensors with data, without copies. A repeated name is prefixed with its block's."""
         found: dict[str, Tensor] = {}
         for block in self.blocks:
             for name, table in block.tensors.items():
@@ -80,7 +80,7 @@ class TosaModel(Struct, frozen=True):
 
 
 def _is_copy(tensor: Table, block: Block) -> bool:
-    """A conversion stores a single number once for each type that reads it."""
+    """Whether a conversion added it: a scalar is stored again in each type that it is read in."""
     named = COPY.fullmatch(tensor.get("name", ""))
     original = block.tensors.get(named[1], {}) if named else {}
     is_single = set(tensor.get("shape", ())) <= {1}

@@ -6,16 +6,16 @@ from narrowcast.ir.graph import Operation, Role, Use
 from narrowcast.numeric.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_of
 
 FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
-# What CAST can exchange with each of those in version 1.0, but for float16 with bfloat16.
+# In version 1.0, CAST goes between these and any of FLOATS, except between float16 and bfloat16.
 CASTABLE = (*FLOATS, *map(format_of, ("int8", "int16", "int32")))
-MATMULS = ("MATMUL", "MATMUL_T")  # they have no acc_type: their output's type accumulates
+MATMULS = ("MATMUL", "MATMUL_T")  # they have no acc_type, and accumulate in their output's type
 
-USES = {"d": Use.DATA, "s": Use.SETTING, "i": Use.INDEX}  # a signature has a letter an input
+USES = {"d": Use.DATA, "s": Use.SETTING, "i": Use.INDEX}  # by a signature's letters
 
 
 class Signature(NamedTuple):
     role: Role
-    inputs: str  # any number of data inputs if empty
+    inputs: str  # a letter of USES for each; empty for any number of data inputs
 
 
 # Operators whose floats all have one type, which may be any of FLOATS. Others keep their types.
@@ -80,12 +80,12 @@ OPERATIONS = {
 
 
 def accumulator(computed_in: Format, accumulate: Format | None) -> Format:
-    """Version 1.0 gives a choice for float16 alone."""
+    """In version 1.0 only float16 may accumulate in its own type."""
     return FLOAT16 if computed_in is accumulate is FLOAT16 else FLOAT32
 
 
-def is_free(op: str, inputs: list[Format | None], outputs: list[Format | None]) -> bool:
-    """Whether this use of an operator stays valid in each of FLOATS. Mixed modes do not."""
+def can_be_retyped(op: str, inputs: list[Format | None], outputs: list[Format | None]) -> bool:
+    """Whether this use of an operator stays valid in each of FLOATS."""
     if op not in SIGNATURES or not inputs or len(outputs) != 1:
         return False
     letters = SIGNATURES[op].inputs or "d" * len(inputs)

@@ -33,12 +33,14 @@ SAMPLES = 4096  # elements of each inner value that are compared
 
 
 class TosaRunner:
-    """Its files go in `folder`. Unless `patient`, it refuses a graph that would take minutes."""
+    """Its files go in `folder`. A graph that would take minutes is run only on given inputs."""
 
     method = "in the TOSA reference model"
     selections: Sequence[Selection] = ()
 
-    def __init__(self, description: Description, program: str, folder: Path, patient: bool) -> None:
+    def __init__(
+        self, description: Description, program: str, folder: Path, has_inputs: bool
+    ) -> None:
         self._description, self._executable, self._folder = description, program, folder
         self.graph, self.path = description.graph, description.model.path
         self.metadata: dict[str, str] = {}
@@ -55,9 +57,9 @@ class TosaRunner:
         ]
         self._sizes = {value.key: value.size for value in (*self._interface, *self._inner)}
         self._work = work_of(self.graph, self._sizes)
-        if self._work > SYNTHETIC_WORK and not patient:
+        if self._work > SYNTHETIC_WORK and not has_inputs:
             raise CannotRun("the reference model would take minutes; --inputs runs it all the same")
-        self._limit, self._slowest = None if patient else ORIGINAL_SECONDS, 0.0
+        self._limit, self._slowest = None if has_inputs else ORIGINAL_SECONDS, 0.0
 
     @cached_property
     def inputs(self) -> Sequence[Input]:

@@ -2,7 +2,7 @@
 
 from flatbuffers import number_types
 
-from narrowcast.numeric.formats import Format, format_of
+from narrowcast.numeric.formats import BY_NAME
 
 IDENTIFIER = b"TOSA"
 ALIGNMENT = 8
@@ -93,7 +93,5 @@ TYPE_NAMES = """
     unknown bool int4 int8 int16 int32 int48 float32 float16 bfloat16 shape float8_e4m3fn
     float8_e5m2 float6_e2m3 float6_e3m2 float4_e2m1 float8_e8m0 int64 mxint8
 """.split()  # noqa: SIM905
-FORMATS: dict[int, Format] = {
-    code: format_of(TYPE_NAMES[code]) for code in (3, 4, 5, 7, 8, 9, 11, 12, 17)
-}
+FORMATS = {code: BY_NAME[name] for code, name in enumerate(TYPE_NAMES) if name in BY_NAME}
 TYPE_CODES = {format: code for code, format in FORMATS.items()}

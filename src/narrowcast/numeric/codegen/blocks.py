@@ -13,7 +13,7 @@ from narrowcast.numeric.formats import FLOAT32, Format
 if TYPE_CHECKING:
     from narrowcast.numeric.codegen.loop import VectorLoop
 
-SUMS = 4  # lanes of float64 that hold a sum of squares
+SUM_LANES = 4  # float64 lanes that a vector's squares are folded into
 
 
 def find_peak(source: Format, loop: VectorLoop) -> None:
@@ -40,7 +40,7 @@ def choose_scale(source: Format, encoding: Encoding, loop: VectorLoop) -> None:
     if encoding.power == 4:
         errors, units = _squared(errors), _squared(units)
     errors = errors.fold(Lanes.add, count) * units  # now all in the first candidate's unit
-    # With the error in its top half and the scale in its bottom half, the least word has both.
+    # Pack each error above its scale in 64 bits: the minimum then carries the best scale with it.
     ranked = (_widened(errors) << 32) | _widened(scales)
     loop.store(ranked.view(np.int64).fold(Lanes.minimum).astype(np.uint32))
 
@@ -72,7 +72,7 @@ def quantize(source: Format, format: Format, loop: VectorLoop) -> None:
         code = first | (second << 4)
     loop.store(code.astype(np.uint8))
     for name, lanes in (("squared_norm", size), ("squared_error", size - rounded)):
-        sums = _squared(lanes).fold(Lanes.add, SUMS).astype(np.float64)
+        sums = _squared(lanes).fold(Lanes.add, SUM_LANES).astype(np.float64)
         loop.sum(name, sums * _squared(scale.astype(np.float64)).tile(sums.width))
 
 

@@ -1,4 +1,7 @@
-"""Runs a step with NumPy, the whole buffer as one vector. Few values are done before LLVM loads."""
+"""Runs a step with NumPy, the whole buffer as one vector.
+
+A small job takes less time this way than loading LLVM would.
+"""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -124,12 +127,9 @@ class ArrayLanes(Lanes):
         length = np.where(top, top + self.bits // 2, bottom)
         return ArrayLanes((self.bits - length).astype(self.dtype))
 
-    def _arithmetic(self, instruction: str, other: Operand) -> Lanes:
-        assert instruction != "lshr" or self.dtype.kind == "u"  # NumPy would extend the sign
-        return ArrayLanes(FUNCTIONS[instruction](self.value, self._operand(other)))
-
-    def _comparison(self, relation: str, other: Operand) -> Lanes:
-        return self._arithmetic(relation, other)
+    def _binary(self, operation: str, other: Operand) -> Lanes:
+        assert operation != "lshr" or self.dtype.kind == "u"  # NumPy would extend the sign
+        return ArrayLanes(FUNCTIONS[operation](self.value, self._operand(other)))
 
     def _operand(self, other: Operand) -> Any:
         return self.like(other).value.view(self.dtype)

@@ -10,8 +10,8 @@ from typing import Any, Literal
 import numpy as np
 import numpy.typing as npt
 
-type Operand = "Lanes | float"
-type Combine = "Callable[[Lanes, Lanes], Lanes]"
+type Operand = Lanes | float
+type Combine = Callable[[Lanes, Lanes], Lanes]
 type Reduction = Literal["add", "minimum", "maximum"]
 type Step = Callable[[Any], None]  # what a kernel does with one vector; it takes a Loop
 
@@ -71,58 +71,56 @@ class Lanes(ABC):
     def leading_zeros(self) -> Lanes: ...
 
     @abstractmethod
-    def _arithmetic(self, instruction: str, other: Operand) -> Lanes: ...
-
-    @abstractmethod
-    def _comparison(self, relation: str, other: Operand) -> Lanes: ...
+    def _binary(self, operation: str, other: Operand) -> Lanes:
+        """`operation` is a relation such as "<", or the name of an instruction in llvmlite."""
 
     def __add__(self, other: Operand) -> Lanes:
-        return self._arithmetic("add", other)
+        return self._binary("add", other)
 
     def __sub__(self, other: Operand) -> Lanes:
-        return self._arithmetic("sub", other)
+        return self._binary("sub", other)
 
     def __rsub__(self, other: float) -> Lanes:
         return self.like(other) - self
 
     def __mul__(self, other: Operand) -> Lanes:
-        return self._arithmetic("mul", other)
+        return self._binary("mul", other)
 
     def __truediv__(self, other: Operand) -> Lanes:
-        return self._arithmetic("div", other)
+        return self._binary("div", other)
 
     def __and__(self, other: Operand) -> Lanes:
-        return self._arithmetic("and_", other)
+        return self._binary("and_", other)
 
     def __or__(self, other: Operand) -> Lanes:
-        return self._arithmetic("or_", other)
+        return self._binary("or_", other)
 
     def __xor__(self, other: Operand) -> Lanes:
-        return self._arithmetic("xor", other)
+        return self._binary("xor", other)
 
     def __lshift__(self, other: Operand) -> Lanes:
-        return self._arithmetic("shl", other)
+        return self._binary("shl", other)
 
     def __rshift__(self, other: Operand) -> Lanes:
-        return self._arithmetic("lshr", other)
+        return self._binary("lshr", other)
 
     def __invert__(self) -> Lanes:
         return self ^ -1
 
     def __lt__(self, other: Operand) -> Lanes:
-        return self._comparison("<", other)
+        return self._binary("<", other)
 
     def __le__(self, other: Operand) -> Lanes:
-        return self._comparison("<=", other)
+        return self._binary("<=", other)
 
     def __gt__(self, other: Operand) -> Lanes:
-        return self._comparison(">", other)
+        return self._binary(">", other)
 
     def __ge__(self, other: Operand) -> Lanes:
-        return self._comparison(">=", other)
+        return self._binary(">=", other)
 
     def equals(self, other: Operand) -> Lanes:
-        return self._comparison("==", other)
+        return self._binary("==", other)
 
     def minimum(self, other: Operand) -> Lanes:
         return self.replaced(self > other, other)

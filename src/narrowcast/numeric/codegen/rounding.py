@@ -46,7 +46,8 @@ class Rounder(Struct, frozen=True):
             if self.mode.rounding == "nearest-even" and target.bits <= 8:
                 code, _ = round_by_adding(magnitude_of(value).view(value.dtype), target)
                 return self._signed(code, _is_negative(pattern))
-        # Where the top half has two bits to spare, twice as many values fit a register.
+        # While the top half has two more mantissa bits than the target, round from that alone, as
+        # twice as many values then fit a register.
         while self.mode.rounding != "stochastic" and (
             carrier.mantissa_bits - carrier.bits // 2 >= target.mantissa_bits + 2
         ):

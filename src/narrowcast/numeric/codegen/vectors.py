@@ -97,19 +97,13 @@ class Vector(Lanes):
         return self._holding(self.builder.call(function, operands))
 
     def _retyped(self, instruction: str, dtype: np.dtype[Any]) -> Lanes:
-        emit, vector = getattr(self.builder, instruction), vector_type(dtype, self.width)
-        if self.width > 1:
-            return Vector(self.builder, emit(self.value, vector), dtype)
-        # LLVM 20 for Arm aborts on widening a vector of one half, so a lone lane goes as a scalar.
-        scalar = emit(self.builder.extract_element(self.value, INDEX(0)), vector.element)
-        value = self.builder.insert_element(vector(ir.Undefined), scalar, INDEX(0))
-        return Vector(self.builder, value, dtype)
+        emit = getattr(self.builder, instruction)
+        return Vector(self.builder, emit(self.value, vector_type(dtype, self.width)), dtype)
 
-    def _arithmetic(self, instruction: str, other: Operand) -> Lanes:
-        emit = getattr(self.builder, f"f{instruction}" if self.dtype.kind == "f" else instruction)
-        return self._holding(emit(self.value, self.like(other).value))
-
-    def _comparison(self, relation: str, other: Operand) -> Lanes:
-        emit = getattr(self.builder, COMPARISON[self.dtype.kind])
-        mask = emit(relation, self.value, self.like(other).value)
+    def _binary(self, operation: str, other: Operand) -> Lanes:
+        operands, kind = (self.value, self.like(other).value), self.dtype.kind
+        if operation.isidentifier():
+            emit = getattr(self.builder, f"f{operation}" if kind == "f" else operation)
+            return self._holding(emit(*operands))
+        mask = getattr(self.builder, COMPARISON[kind])(operation, *operands)
         return Vector(self.builder, mask, np.dtype(bool))
