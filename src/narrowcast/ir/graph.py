@@ -56,7 +56,7 @@ class Role(IntEnum):
     OTHER = auto()
 
 
-class Operation(IntEnum):
+class Operation(Enum):
     """Which function a node computes, where a rule or a pattern needs more than its role."""
 
     MATMUL = auto()
@@ -71,11 +71,13 @@ class Operation(IntEnum):
     FILL = auto()  # moves elements, and fills other places with a number
     FILTER = auto()  # keeps the elements, or gives the places, at which a condition holds
     NEGATE = auto()
-    INVERSE_ROOT = auto()
     RUNNING_SUM = auto()
     AXIS_MEAN = auto()  # over the axes that it names, unlike a pool
     MAX_POOL = auto()
     TIE_TEST = auto()  # a comparison that is true for equal operands
+    BATCH_NORM = auto()
+    LAYER_NORM = auto()
+    RAMP = auto()  # an activation made of straight lines, other than a CLIP
     TANH = auto()
     SIGMOID = auto()
     ERF = auto()
@@ -196,6 +198,9 @@ class Node(_Linked):
     @property
     def data(self) -> list[Value]:
         return [port.value for port in self.inputs if port.use is Use.DATA]
+
+    def is_a(self, *kinds: Role | Operation) -> bool:
+        return self.role in kinds or self.operation in kinds
 
     def read(self, value: Value, variable: TypeVariable | None, use: Use = Use.DATA) -> Port:
         port = Port(value, variable, use, self)

@@ -60,6 +60,24 @@ def downstream(seeds: Iterable[Value], through: Callable[[Node], bool]) -> dict[
     return found
 
 
+def between(
+    starts: Iterable[Value], ends: Iterable[Value], through: Callable[[Node], bool]
+) -> list[Node]:
+    """The nodes on the paths from the starts to the ends."""
+    before = upstream(ends, through)
+
+    def leads_there(node: Node) -> bool:
+        return through(node) and any(value in before for value in node.outputs)
+
+    reached = downstream(starts, leads_there)
+    readers = (port.node for value in reached for port in value.uses if port.use is Use.DATA)
+    return [node for node in dict.fromkeys(readers) if node and leads_there(node)]
+
+
+def makers(values: Iterable[Value]) -> list[Node]:
+    return [value.node for value in values if value.node]
+
+
 def touching(value: Value) -> list[TypeVariable]:
     """The type variables that produce or read a value."""
     return [v for v in (value.variable, *(port.variable for port in value.uses)) if v]

@@ -31,7 +31,8 @@ from narrowcast.storage.tensor import Tensor
 
 type Pin = tuple[TypeVariable | None, Reason]
 
-HIGH_FREQUENCY = 16
+HIGH_FREQUENCY = 16  # from here on, rounding an input moves the angle that it is turned into
+HIGHEST_POWER = 4  # of a headroom, for a value that is raised to a power
 MOST_FEATURES = 4096  # a longer constant is a weight, not one number for each feature
 BOUNDING = frozenset({Role.PERIODIC, Role.BOUNDED, Role.COMPARE})
 
@@ -102,11 +103,9 @@ class Analysis:
         ranges: Mapping[Value, Range] | None = None,
         stats: Mapping[Value, RoundingStats] | None = None,
     ) -> None:
-        self.graph, self.policy, self.ranges = graph, policy, ranges or {}
-        self.device = DEVICES[policy.device]
-        self.sizes = {value: seen.size for value, seen in self.ranges.items() if seen.size}
-        self.saturating = saturating(graph)  # their ranges do not matter
-        self.ranges = {v: seen for v, seen in self.ranges.items() if v not in self.saturating}
+        self.graph, self.policy, self.device = graph, policy, DEVICES[policy.device]
+        self.sizes = {value: seen.size for value, seen in (ranges or {}).items() if seen.size}
+        self.saturating = set(saturating(graph))  # their ranges do not matter
         self.stats = Measurer()(graph) if stats is None else stats
         # The stored tensor that a value only repeats or rearranges.
         self.constant: dict[Value, Value] = {value: value for value in graph.stored}
@@ -121,6 +120,16 @@ class Analysis:
                 self.origin[value] = origin
             if node.role in CARRIERS and len(data) == 1 and data[0] in self.constant:
                 self.constant |= dict.fromkeys(node.outputs, self.constant[data[0]])
+        self.ranges = {
+            value: self._with_growth(value, seen)
+            for value, seen in (ranges or {}).items()
+            if value not in self.saturating
+        }
+
+    def _with_growth(self, value: Value, seen: Range) -> Range:
+        """An input that is twice as large makes a square four times as large."""
+        power = min(self.power(value.node), HIGHEST_POWER) if value.node and is_float(value) else 1
+        return seen._replace(headroom=seen.headroom**power) if power > 1 else seen
 
     def data_of(self, *roles: Role) -> list[Value]:
         return [value for node in self.graph.nodes if node.role in roles for value in node.data]
@@ -171,6 +180,12 @@ class Analysis:
         """Of a POWER; one that is not stored is taken to be 2."""
         stats = self.stats_of(node.inputs[-1].value) if node.role is Role.POWER else None
         return stats.highest if stats else 2.0
+
+    def power(self, node: Node) -> float:
+        """To which the node raises its operand: 2 for x * x, and 1 for most nodes."""
+        if node.role is Role.MULTIPLY:
+            return 2 if node.data[0] is node.data[-1] else 1
+        return self.exponent(node) if node.role is Role.POWER else 1
 
     @cached_property
     def unrepresentable(self) -> dict[Value, Reason]:

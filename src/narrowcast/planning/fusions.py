@@ -6,14 +6,14 @@ A Cast anywhere else breaks the pattern up, so the nodes between such places sha
 from collections.abc import Iterator, Mapping
 from weakref import WeakKeyDictionary
 
-from narrowcast.ir.graph import Graph, Node, Role, TypeVariable, Value
+from narrowcast.ir.graph import Graph, Node, Operation, Role, TypeVariable, Value
 from narrowcast.planning.analysis import is_half
 from narrowcast.planning.patterns import Norm, gelus, norms, readers, sole_reader, uncast
 from narrowcast.planning.plan import is_heavy
 from narrowcast.reasons import Reason, Why
 
-FOLDED = ("BatchNormalization", "Add", "Mul")  # into a Conv's weights, if theirs are constant
-ACTIVATIONS = ("Relu", "Clip", "LeakyRelu", "HardSigmoid", "Sigmoid", "Tanh")
+BIASES = (Operation.BATCH_NORM, Role.ADD)  # folded into a product's weights, if theirs are constant
+ACTIVATIONS = (Role.CLIP, Operation.RAMP, Operation.SIGMOID, Operation.TANH)
 
 type Kernel = list[list[Node]]  # its nodes, in groups that must each have one format
 
@@ -67,7 +67,7 @@ def _match(graph: Graph) -> Iterator[Kernel]:
     yield from (_norm(norm, constant) for norm in norms(graph) if norm.affine(constant))
     yield from ([gelu.nodes] for gelu in gelus(graph))
     for node in graph.nodes:
-        if node.data and node.outputs and len(nodes := _around(node, constant)) > 1:
+        if node.schema and node.data and len(nodes := _around(node, constant)) > 1:
             yield [nodes]
 
 
@@ -83,29 +83,30 @@ def _norm(norm: Norm, constant: set[Value]) -> Kernel:
 
 def _residual(x: Value, constant: set[Value]) -> list[Node]:
     add = uncast(x).node
-    return [add] if add and add.op == "Add" and constant.isdisjoint(add.data) else []
+    return [add] if add and add.role is Role.ADD and constant.isdisjoint(add.data) else []
 
 
 def _around(node: Node, constant: set[Value]) -> list[Node]:
     """The nodes of the kernel that this node is the core of."""
     result, nodes = node.outputs[0], [node]
-    if node.op == "Conv" and constant.issuperset(node.data[1:]):
-        while nodes[-1].op not in ACTIVATIONS and (
-            after := _folds(nodes[-1].outputs[0], constant, *FOLDED, *ACTIVATIONS)
+    if node.operation is Operation.CONVOLUTION and constant.issuperset(node.data[1:]):
+        while not nodes[-1].is_a(*ACTIVATIONS) and (
+            after := _folds(nodes[-1].outputs[0], constant, *BIASES, Role.MULTIPLY, *ACTIVATIONS)
         ):
             nodes.append(after)
-    elif node.op == "MatMul":  # with a bias it becomes a Gemm, if it has two axes or a fixed shape
+    elif node.operation is Operation.MATMUL and len(node.data) == 2:
+        # With a bias it becomes a Gemm, if it has two axes or a fixed shape.
         fixed = result.shape is not None and (len(result.shape) == 2 or None not in result.shape)
-        if fixed and (bias := _folds(result, constant, "Add", "BatchNormalization")):
+        if fixed and (bias := _folds(result, constant, *BIASES)):
             nodes.append(bias)
-    elif node.op == "Sigmoid":  # x * Sigmoid(x)
-        if (product := sole_reader(result, "Mul")) and product in readers(node.data[0]):
+    elif node.operation is Operation.SIGMOID:  # x * Sigmoid(x)
+        if (product := sole_reader(result, Role.MULTIPLY)) and product in readers(node.data[0]):
             nodes.append(product)
-    elif node.op in ("LayerNormalization", "SimplifiedLayerNormalization"):
+    elif node.operation is Operation.LAYER_NORM:
         nodes += _residual(node.data[0], constant)
     return nodes
 
 
-def _folds(value: Value, constant: set[Value], *ops: str) -> Node | None:
-    node = sole_reader(value, *ops)
+def _folds(value: Value, constant: set[Value], *kinds: Role | Operation) -> Node | None:
+    node = sole_reader(value, *kinds)
     return node if node and sum(v not in constant for v in node.data) == 1 else None

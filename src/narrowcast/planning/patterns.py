@@ -1,28 +1,27 @@
-"""Normalizations and GELUs that exporters spell out in plain operators, in any of their ways.
+"""What exporters spell out in plain operators: normalizations, GELUs and searches for peaks.
 
 Exporters also leave Casts from float32 to float32 among them, which the matching sees through.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from narrowcast.ir.graph import Graph, Node, Role, Value
-from narrowcast.ir.traversal import CARRIERS
-from narrowcast.numeric.formats import FLOAT16
+from narrowcast.ir.graph import Graph, Node, Operation, Role, Value
+from narrowcast.ir.traversal import CARRIERS, SCALING, is_float, makers, upstream
 
 type Polynomial = dict[tuple[int, int], float]  # coefficients, by the powers of two variables
+type Terms = dict[Value, Polynomial]
 
 DEEPEST = 8  # nodes in a row that one polynomial may take
-SATURATED = 20  # from here on, Tanh, Sigmoid and Erf are at their limits in float32
-SQUASHING = frozenset({"Tanh", "Sigmoid", "Erf"})
+ARITHMETIC = (Role.ADD, *SCALING, Role.POWER)
 GELU: Polynomial = {(1, 0): 0.5, (1, 1): 0.5}  # in x and the result of Erf or Tanh
-GELU_ARGUMENTS: dict[str, Polynomial] = {
-    "Erf": {(1, 0): math.sqrt(0.5)},
-    "Tanh": {(1, 0): math.sqrt(2 / math.pi), (3, 0): 0.044715 * math.sqrt(2 / math.pi)},
+GELU_ARGUMENTS: dict[Operation, Polynomial] = {
+    Operation.ERF: {(1, 0): math.sqrt(0.5)},
+    Operation.TANH: {(1, 0): math.sqrt(2 / math.pi), (3, 0): 0.044715 * math.sqrt(2 / math.pi)},
 }
 
 
@@ -47,9 +46,9 @@ def readers(value: Value) -> list[Node | None]:
     return [node for node in found if not is_idle_cast(node)]
 
 
-def sole_reader(value: Value, *ops: str) -> Node | None:
+def sole_reader(value: Value, *kinds: Role | Operation) -> Node | None:
     found = readers(value)
-    return found[0] if len(found) == 1 and found[0] and found[0].op in ops else None
+    return found[0] if len(found) == 1 and found[0] and found[0].is_a(*kinds) else None
 
 
 def scalar(value: Value) -> float | None:
@@ -71,6 +70,16 @@ def other_operand(node: Node, value: Value) -> Value:
     return node.data[-1] if uncast(node.data[0]) is uncast(value) else node.data[0]
 
 
+def tests_for_peaks(node: Node) -> bool:
+    """Whether the node's two operands are a map and that map's own maximum or minimum."""
+
+    def keeps_extremes(node: Node) -> bool:
+        return node.is_a(Role.MAXIMUM, Role.MINIMUM, Role.MOVE, Operation.MAX_POOL)
+
+    sides = set(filter(is_float, node.data))
+    return len(sides) == 2 and any(sides <= upstream([v], keeps_extremes).keys() for v in sides)
+
+
 class Norm(Struct):
     """x / sqrt(mean(x²) + epsilon), where x may first have its mean taken off."""
 
@@ -87,13 +96,13 @@ class Norm(Struct):
 
     @property
     def nodes(self) -> list[Node]:
-        return [value.node for value in (*self.powers, self.result) if value.node]
+        return makers((*self.powers, self.result))
 
     def affine(self, constant: set[Value]) -> list[Node]:
         """The Mul by a gain that follows, if any, and then the Add of a bias, if any."""
         found, value = [], self.result
-        for op in ("Mul", "Add"):
-            node = sole_reader(value, op)
+        for role in (Role.MULTIPLY, Role.ADD):
+            node = sole_reader(value, role)
             if not node or other_operand(node, value) not in constant:
                 break
             found.append(node)
@@ -103,28 +112,27 @@ class Norm(Struct):
 
 def norms(graph: Graph) -> Iterator[Norm]:
     for node in graph.nodes:
-        if node.op == "ReduceMean" and node.data and (norm := _norm(node)):
+        if node.operation is Operation.AXIS_MEAN and node.data and (norm := _norm(node)):
             yield norm
 
 
 def _norm(mean: Node) -> Norm | None:
     square = uncast(mean.data[0])
-    if not (square.node and _power(square.node) == 2 and sole_reader(square, mean.op)):
+    if not (square.node and _power(square.node) == 2 and sole_reader(square, Role.MEAN)):
         return None
-    guard = sole_reader(mean.outputs[0], "Add")
-    epsilon = guard and scalar(other_operand(guard, mean.outputs[0]))
+    guard = sole_reader(mean.outputs[0], Role.ADD)
+    epsilon = guard and len(guard.data) == 2 and scalar(other_operand(guard, mean.outputs[0]))
     if not (guard and epsilon and epsilon > 0):
         return None
     powers = {square: 2, mean.outputs[0]: 2, guard.outputs[0]: 2}
     value = guard.outputs[0]
-    while (node := sole_reader(value, "Sqrt", "Reciprocal", "Pow", "Div", "Mul")) and (
-        power := _power(node)
-    ):
+    steps = Role.ROOT, Role.RECIPROCAL, Role.POWER, *SCALING
+    while (node := sole_reader(value, *steps)) and (power := _power(node)):
         if abs(power := power * powers[value]) != 1:
             return None
         powers[value := node.outputs[0]] = int(power)
-    divides = node and node.op == "Div" and powers[value] == 1 and uncast(node.data[1]) is value
-    if not (node and (divides or (node.op == "Mul" and powers[value] == -1))):
+    last = {1: Role.DIVIDE, -1: Role.MULTIPLY}.get(powers[value])
+    if not (node and node.role is last and (powers[value] < 0 or uncast(node.data[1]) is value)):
         return None
     squared, scaled = uncast(square.node.data[0]), uncast(other_operand(node, value))
     norm = Norm(scaled, node.outputs[0], epsilon, guard, [mean], powers)
@@ -136,20 +144,20 @@ def _power(node: Node) -> float | None:
     data = node.data
     if node.role is Role.POWER and len(data) == 2:
         return scalar(data[1])
-    if node.op == "Mul":
+    if node.role is Role.MULTIPLY:
         return 2 if uncast(data[0]) is uncast(data[-1]) else None
-    if node.op == "Div":
+    if node.role is Role.DIVIDE:
         return -1 if scalar(data[0]) == 1 else None
-    return {"Sqrt": 0.5, "Reciprocal": -1}.get(node.op)
+    return {Role.ROOT: 0.5, Role.RECIPROCAL: -1}.get(node.role)
 
 
 def _center(norm: Norm, differences: set[Value]) -> bool:
     """Take in x - mean(x), which some exporters compute twice, if nothing else reads it."""
-    subtractions = [value.node for value in differences if value.node and value.node.op == "Sub"]
-    if len(subtractions) < len(differences) or any(len(n.data) != 2 for n in subtractions):
+    subtractions = [node for node in makers(differences) if node.role is Role.SUBTRACT]
+    if len(subtractions) < len(differences):
         return False
     x, means = uncast(subtractions[0].data[0]), {uncast(n.data[1]) for n in subtractions}
-    reductions = [mean.node for mean in means if mean.node and mean.node.op == "ReduceMean"]
+    reductions = [node for node in makers(means) if node.operation is Operation.AXIS_MEAN]
     inside = {*norm.nodes, *subtractions}
     if (
         len(reductions) < len(means)
@@ -171,95 +179,74 @@ class Gelu(NamedTuple):
 
 
 def gelus(graph: Graph) -> Iterator[Gelu]:
-    for node in graph.nodes:
-        if node.op in GELU_ARGUMENTS and node.data:
-            for x, terms in _polynomials(node.data[0]):
-                if _close(terms[node.data[0]], GELU_ARGUMENTS[node.op]):
-                    yield from _gelu(x, node, terms)
-                    break
+    for node, x, terms in _gelu_arguments(graph):
+        value = node.outputs[0]
+        terms[value] = {(0, 1): 1}
+        while (step := sole_reader(value, *ARITHMETIC)) and _expand(step.outputs[0], terms):
+            if _close(terms[value := step.outputs[0]], GELU):
+                inner = [v for v in terms if v is not value and uncast(v) is not x]
+                if _read_only_by(inner, nodes := makers((*inner, value))):
+                    yield Gelu(x, value, node.operation is Operation.TANH, nodes)
+                break
 
 
-def _gelu(x: Value, squashing: Node, terms: dict[Value, Polynomial]) -> Iterator[Gelu]:
-    value = squashing.outputs[0]
-    terms[value] = {(0, 1): 1}
-    while (node := sole_reader(value, "Add", "Mul", "Div")) and (
-        found := _polynomial(value := node.outputs[0], terms)
-    ):
-        if _close(found, GELU):
-            inner = [v for v in terms if v is not value and uncast(v) is not x]
-            nodes = [v.node for v in (*inner, value) if v.node]
-            if all(set(nodes).issuperset(readers(v)) for v in inner):
-                yield Gelu(x, value, squashing.op == "Tanh", nodes)
-            return
+def saturating(graph: Graph) -> Iterator[Value]:
+    """The terms of a GELU's cubic, which may overflow without harm.
 
-
-def saturating(graph: Graph) -> set[Value]:
-    """The values that may overflow without harm, such as the cube in a GELU.
-
-    They are terms of a polynomial that only Tanh or the like reads. It is at its limit long before
-    they overflow, and an infinity of the right sign gives the same limit.
+    Tanh is at its limit long before they do, and an infinity of the right sign gives the same.
     """
-    found = set[Value]()
-    for node in graph.nodes:
-        for x, terms in _polynomials(node.data[0]) if node.op in SQUASHING and node.data else ():
-            whole, inner = terms[node.data[0]], [v for v in terms if uncast(v) is not x]
-            if any(power > 1 for power, _ in whole) and all(map(_one_sign, terms.values())):
-                edge = min(
-                    (SATURATED / c) ** (1 / power) for (power, _), c in whole.items() if power
-                )
-                peak = max(sum(c * edge**i for (i, _), c in p.items()) for p in terms.values())
-                inside = {node, *(value.node for value in inner)} - {None}
-                if peak < FLOAT16.max and all(inside.issuperset(readers(v)) for v in inner):
-                    found.update(inner)
-    return found
+    for node, x, terms in _gelu_arguments(graph):
+        inner = [value for value in terms if uncast(value) is not x]
+        if node.operation is Operation.TANH and _read_only_by(inner, [node, *makers(inner)]):
+            yield from inner
 
 
-def _one_sign(polynomial: Polynomial) -> bool:
-    """Whether all terms have the same sign for any x, so that no two infinities cancel."""
-    return min(polynomial.values()) > 0 and len({power % 2 for power, _ in polynomial}) == 1
+def _read_only_by(values: list[Value], nodes: list[Node]) -> bool:
+    return all(reader in nodes for value in values for reader in readers(value))
 
 
-def _polynomials(value: Value) -> Iterator[tuple[Value, dict[Value, Polynomial]]]:
-    """Each x of which the value is a polynomial, nearest first, with all the terms on the way."""
-    x = value
-    for _ in range(DEEPEST):
-        if not (x.node and x.node.op in ("Add", "Mul", "Div", "Pow")):
-            return
-        x = uncast(next((v for v in x.node.data if scalar(v) is None), x))
-        terms: dict[Value, Polynomial] = {x: {(1, 0): 1}}
-        if _polynomial(value, terms) and value in terms:
-            yield x, terms
+def _gelu_arguments(graph: Graph) -> Iterator[tuple[Node, Value, Terms]]:
+    """Each Erf or Tanh that reads a GELU's polynomial of some x, with the terms on the way."""
+    for node in (node for node in graph.nodes if node.operation in GELU_ARGUMENTS and node.data):
+        x = argument = node.data[0]
+        for _ in range(DEEPEST):
+            if not (x.node and x.node.is_a(*ARITHMETIC)):
+                break
+            x = uncast(next((v for v in x.node.data if scalar(v) is None), x))
+            terms: Terms = {x: {(1, 0): 1}}
+            if _close(_expand(argument, terms) or {}, GELU_ARGUMENTS[node.operation]):
+                yield node, x, terms
+                break
 
 
-def _polynomial(
-    value: Value, terms: dict[Value, Polynomial], depth: int = DEEPEST
-) -> Polynomial | None:
-    """The value in terms of those known, to which it is added unless it is a constant."""
+def _expand(value: Value, terms: Terms, depth: int = DEEPEST) -> Polynomial | None:
+    """The value as a polynomial of the known terms, to which it is added unless it is constant."""
     if value in terms:
         return terms[value]
     if (number := scalar(value)) is not None:
         return {(0, 0): number}
     node = value.node
-    if not (node and depth and (node.op in ("Add", "Mul", "Div", "Pow") or is_idle_cast(node))):
+    if node and is_idle_cast(node):
+        found = _expand(node.data[0], terms, depth)
+    elif node and depth and node.is_a(*ARITHMETIC) and len(node.data) == 2:
+        first, second = (_expand(operand, terms, depth - 1) for operand in node.data)
+        found = first and second and _combined(node.role, first, second)
+    else:
         return None
-    operands = []
-    for operand in node.data:
-        if not (found := _polynomial(operand, terms, depth - 1)):
-            return None
-        operands.append(found)
-    first, last = operands[0], operands[-1]
-    number = last.get((0, 0)) if len(last) == 1 else None
-    if node.role is Role.CAST:
-        terms[value] = first
-    elif node.op == "Add":
-        terms[value] = {key: first.get(key, 0) + last.get(key, 0) for key in first | last}
-    elif node.op == "Mul":
-        terms[value] = _times(first, last)
-    elif node.op == "Div" and number:
-        terms[value] = _times(first, {(0, 0): 1 / number})
-    elif node.op == "Pow" and number in (2, 3):
-        terms[value] = _times(first, first if number == 2 else _times(first, first))
-    return terms.get(value)
+    return terms.setdefault(value, found) if found else None
+
+
+def _combined(role: Role, first: Polynomial, second: Polynomial) -> Polynomial | None:
+    number = second.get((0, 0)) if len(second) == 1 else None
+    if role is Role.ADD:
+        return {key: first.get(key, 0) + second.get(key, 0) for key in first | second}
+    if role is Role.MULTIPLY:
+        return _times(first, second)
+    if role is Role.DIVIDE:
+        return _times(first, {(0, 0): 1 / number}) if number else None
+    if number in (2, 3):
+        return _times(first, first if number == 2 else _times(first, first))
+    return None
 
 
 def _times(first: Polynomial, second: Polynomial) -> Polynomial:
@@ -269,6 +256,6 @@ def _times(first: Polynomial, second: Polynomial) -> Polynomial:
     return result
 
 
-def _close(found: Mapping[tuple[int, int], float], wanted: Polynomial) -> bool:
+def _close(found: Polynomial, wanted: Polynomial) -> bool:
     same = found.keys() == wanted.keys()
     return same and all(math.isclose(found[key], wanted[key], rel_tol=1e-5) for key in wanted)

@@ -9,7 +9,8 @@ from narrowcast.reasons import Why
 
 INPUTS = "float[N,32] x, float[N,32] given, int64[N,32] ids, bool[N,32] keep"
 NUMBERS = {"one": 1.0, "two": 2.0, "three": 3.0, "slope": 0.5, "eps": 1e-6, "tiny": 1e-12}
-NUMBERS |= {"lowest": LOWEST, "far": -1e4, "never": -np.inf, "zero": 0.0, "cubic": 0.04}
+NUMBERS |= {"lowest": LOWEST, "far": -1e4, "never": -np.inf, "zero": 0.0, "cubic": 0.044715}
+NUMBERS |= {"root": 0.79788456}
 NUMBERS |= {"many": np.array([1, 16]), "last": np.array([1]), "count": np.int64(100), "on": True}
 NUMBERS |= {"ones": np.ones(32, np.float32), "column": np.array([0, 32, 1])}
 FEEDS = {"x": normal(4, 32), "given": normal(4, 32), "ids": np.ones((4, 32), np.int64)}
@@ -26,7 +27,9 @@ def wide(body, feeds=None, **settings):
 MEAN = "t = Tile(h, many) m = ReduceMean <axes = [1]> (t) o = Mul(h, m)"
 SUM = "t = Tile(h, many) m = ReduceSum(t, last) o = Div(h, m)"
 INSTANCE = "c = Reshape(h, column) n = InstanceNormalization(c, ones, ones) o = Flatten(n)"
-CUBE = "c = Pow(h, three) d = Mul(c, cubic) e = Add(h, d) t = Tanh(e) o = Mul(h, t)"
+CUBE = (
+    "c = Pow(h, three) d = Mul(c, cubic) e = Add(h, d) f = Mul(e, root) t = Tanh(f) o = Mul(h, t)"
+)
 PINNED = {
     "a constant mask": ("m = Where(keep, zero, far) a = Add(h, m) o = Softmax(a)", "a o", Why.MASK),
     "a caller's mask": ("m = Neg(given) a = Add(h, m) o = Softmax(a)", "m a o", Why.MASK),

@@ -73,7 +73,6 @@ OPERATIONS = {
         ("RESHAPE", Operation.VIEW),
         ("MAX_POOL2D MAX_POOL2D_ADAPTIVE", Operation.MAX_POOL),
         ("EQUAL GREATER_EQUAL", Operation.TIE_TEST),
-        ("RSQRT", Operation.INVERSE_ROOT),
     )
     for op in ops.split()
 }

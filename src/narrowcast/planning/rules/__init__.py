@@ -27,7 +27,6 @@ RULES: tuple[Rule, ...] = (
     exactness.deliberate_casts,
     hazards.masks,
     hazards.until_division,
-    hazards.measured_squares,
     hazards.variances,
     hazards.long_softmaxes,
     hazards.logged_probabilities,

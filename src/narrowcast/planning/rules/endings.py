@@ -1,5 +1,6 @@
 """Static pins at the end of a network, where rounding would show in the answer itself."""
 
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 
@@ -11,14 +12,16 @@ from narrowcast.ir.traversal import (
     is_float,
     is_plain,
     made_by,
+    makers,
     upstream,
 )
 from narrowcast.planning.analysis import MOST_FEATURES, Analysis, Origin, Pin, is_half, pin_node
+from narrowcast.planning.patterns import tests_for_peaks
 from narrowcast.reasons import Reason, Why
 
 # What is nearly free to keep wide: a share of all values, or else a number of elements.
 FREE_SHARE, FREE_ELEMENTS = 0.01, 1 << 18
-DEEPEST = 12  # nodes
+DEEPEST = 12  # nodes; without a limit, an ending would follow residual sums to the first layer
 SATURATING = frozenset({Role.BOUNDED, Role.SOFTMAX, Role.EXP})
 
 
@@ -59,21 +62,14 @@ def _tail(analysis: Analysis, ends: Iterable[Value], budget: float) -> dict[Node
     while pending:
         value, depth = pending.popleft()
         node = value.node
-        if (
-            not node
-            or node in found
-            or depth >= DEEPEST
-            or not (is_float(value) and _is_light(node))
-        ):
+        if not (node and node not in found and depth < DEEPEST and is_float(value)):
+            continue
+        if not (is_plain(node) or node.role is Role.SOFTMAX):
             continue
         if analysis.origin[value] is Origin.ACTIVATION and analysis.size(value) <= budget:
             found[node], budget = None, budget - analysis.size(value)
             pending += ((operand, depth + 1) for operand in node.data)
     return found
-
-
-def _is_light(node: Node) -> bool:
-    return is_plain(node) or node.role is Role.SOFTMAX
 
 
 def _is_delicate(analysis: Analysis, node: Node) -> bool:
@@ -87,26 +83,9 @@ def _is_delicate(analysis: Analysis, node: Node) -> bool:
 def ties(analysis: Analysis) -> Iterator[Pin]:
     """A peak is where a map equals its own maximum. Rounded, its neighbours would too."""
     for node in (node for node in analysis.graph.nodes if node.role is Role.COMPARE):
-        differences = (v.node for v in node.data if v.node and v.node.role is Role.SUBTRACT)
-        for compared in (node, *differences):
-            sides = [v for v in compared.data if is_float(v) and analysis.origin[v] >= Origin.INPUT]
-            if len(set(sides)) != 2:
-                continue
-            first, second = (_tail_values(side) for side in sides)
-            if not first.keys().isdisjoint(second):
-                makers = (value.node for value in first | second if value.node)
-                for pinned in (node, compared, *makers):
-                    yield from pin_node(pinned, Why.TIE)
-
-
-def _tail_values(end: Value) -> dict[Value, None]:
-    """Back to the results of the last products, which are among them."""
-    found, layer = {end: None}, [end]
-    for _ in range(2 * DEEPEST):
-        nodes = (value.node for value in layer if value.node and _is_light(value.node))
-        layer = [
-            v for node in nodes for v in node.data if is_float(v) and v.node and v not in found
-        ]
-        layer = layer[:DEEPEST]
-        found |= dict.fromkeys(layer)
-    return found
+        differences = (maker for maker in makers(node.data) if maker.role is Role.SUBTRACT)
+        for test in filter(tests_for_peaks, (node, *differences)):
+            tail = [test, *_tail(analysis, test.data, math.inf)]
+            last_products = makers(v for n in tail for v in n.data if is_float(v))
+            for pinned in (node, *tail, *last_products):
+                yield from pin_node(pinned, Why.TIE)

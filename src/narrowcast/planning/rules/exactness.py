@@ -10,6 +10,7 @@ from narrowcast.ir.traversal import (
     is_float,
     is_plain,
     made_by,
+    makers,
     upstream,
 )
 from narrowcast.planning.analysis import Analysis, Origin, Pin, is_half, pin_node, pin_with_weights
@@ -103,7 +104,7 @@ def predicted_pitches(analysis: Analysis) -> Iterator[Pin]:
             ]
             signal = downstream((value for node in waves for value in node.outputs), is_light)
             yield from _whole_predictor([v for node in waves for v in node.outputs], Why.PITCH)
-            yield from pin_with_weights((value.node for value in signal if value.node), Why.PITCH)
+            yield from pin_with_weights(makers(signal), Why.PITCH)
 
 
 def _whole_predictor(results: Iterable[Value], why: Why) -> Iterator[Pin]:

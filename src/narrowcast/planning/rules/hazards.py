@@ -11,9 +11,10 @@ from narrowcast.ir.traversal import (
     NORMALIZERS,
     SCALING,
     SHIFTING,
+    between,
     is_float,
     is_plain,
-    touching,
+    makers,
     upstream,
 )
 from narrowcast.numeric.formats import FLOAT16
@@ -21,9 +22,8 @@ from narrowcast.planning.analysis import BOUNDING, Analysis, Origin, Pin, is_hal
 from narrowcast.planning.bounds import SMALLEST_MASK, Bounds
 from narrowcast.reasons import Reason, Why
 
-LARGEST_EPSILON = 1e-3
-HIGHEST_POWER = 4
-LONG_SUM = 256
+LARGEST_EPSILON = 1e-3  # a larger constant in a sum or a bound is an ordinary number
+LONG_SUM = 256  # terms; bfloat16 counts exactly up to here
 GUARDS = frozenset({Role.ADD, Role.MAXIMUM, Role.MINIMUM, Role.CLIP})  # keep a value off a pole
 SETTLING = BOUNDING | NORMALIZERS | {Role.LOG, Role.RANK, Role.ROOT, Role.RECIPROCAL}
 # These can overflow inside the node, whatever becomes of their result.
@@ -66,8 +66,7 @@ def masks(analysis: Analysis) -> Iterator[Pin]:
         or (node.role in linear and any(value in on_the_way for value in node.outputs))
     ]
     terms = [v for node in nodes for v in _added_terms(analysis, node) if bounds.may_be_large(v)]
-    makers = upstream(terms, lambda node: is_plain(node) and bounds.may_be_large(node.outputs[0]))
-    for value in makers:
+    for value in upstream(terms, lambda n: is_plain(n) and bounds.may_be_large(n.outputs[0])):
         if value.node and is_plain(value.node) and bounds.may_be_large(value):
             yield from pin_node(value.node, Why.MASK)
     for value in upstream(terms, lambda node: node.role in linear - SCALING | {Role.SIGN}):
@@ -135,18 +134,6 @@ def until_division(analysis: Analysis) -> Iterator[Pin]:
         grown.update(results if grows else ())
 
 
-def measured_squares(analysis: Analysis) -> Iterator[Pin]:
-    """An input that is twice as large makes a square four times as large: so must its margin be."""
-    squares = [node for node in analysis.graph.nodes if _power(analysis, node) > 1]
-    for node in squares:
-        value = node.outputs[0]
-        if seen := analysis.ranges.get(value):
-            reach = seen.peak * seen.headroom ** min(_power(analysis, node), HIGHEST_POWER)
-            for variable in touching(value) if reach > FLOAT16.max else ():
-                if variable.node and Hazard.SHORT_RANGE.affects(variable):
-                    yield variable, Reason(Why.MEASURED_LARGE, variable.target.name, seen.peak)
-
-
 def variances(analysis: Analysis) -> Iterator[Pin]:
     """A kernel that rounds the variance needs a run to show that the largest square would fit.
 
@@ -169,20 +156,13 @@ def long_softmaxes(analysis: Analysis) -> Iterator[Pin]:
         dynamic = node.role is Role.SOFTMAX and node.terms is None
         if dynamic and Effect.SUM in analysis.device.effects(node):
             before = upstream(node.data, lambda node: node.role in LINEAR | {Role.BOUNDED})
-            products = (value.node for value in before if value.node)
-            if not any(_is_attention(analysis, product) for product in products):
+            if not any(_is_attention(analysis, maker) for maker in makers(before)):
                 yield from pin_node(node, Why.LONG_SUM)
 
 
 def _is_attention(analysis: Analysis, node: Node) -> bool:
     varying = (analysis.origin[value] is not Origin.CONSTANT for value in node.data[:2])
     return node.operation is Operation.MATMUL and all(varying)
-
-
-def _power(analysis: Analysis, node: Node) -> float:
-    if node.role is Role.POWER:
-        return analysis.exponent(node)
-    return 2 if node.role is Role.MULTIPLY and node.data[0] is node.data[-1] else 1
 
 
 def _is_long_sum(analysis: Analysis, node: Node) -> bool:
@@ -216,7 +196,7 @@ def _hazard(analysis: Analysis, node: Node) -> Hazard:
         grows = any(0 < gap <= LARGEST_EPSILON for gap in gaps)
     else:
         inside = node.role in (Role.EXP, Role.GROWTH, Role.NORMALIZE_IN_PLACE)
-        grows = inside or _power(analysis, node) > 1
+        grows = inside or analysis.power(node) > 1
     return Hazard.SHORT_RANGE if grows else Hazard.NONE
 
 
@@ -250,18 +230,9 @@ def logged_probabilities(analysis: Analysis) -> Iterator[Pin]:
 
 def loop_accumulators(analysis: Analysis) -> Iterator[Pin]:
     """A loop's state that plain arithmetic updates is a long sum, or a counter that gets stuck."""
-    for entry in analysis.graph.nodes:
-        if entry.role is not Role.CARRY or len(entry.data) < 2 or not is_float(entry.outputs[0]):
-            continue
-        before = upstream(entry.data[1:], lambda node: node.role in LINEAR - {Role.CARRY})
-        cycle, pending = {entry}, [entry]
-        while pending:
-            readers = (port.node for value in pending.pop().outputs for port in value.uses)
-            fresh = {
-                n for n in readers if n and n.role in LINEAR and n.outputs[0] in before
-            } - cycle
-            cycle |= fresh
-            pending += fresh
+    for entry in (node for node in analysis.graph.nodes if node.role is Role.CARRY):
+        state = filter(is_float, entry.outputs)
+        cycle = between(state, entry.data[1:], lambda node: node.role in LINEAR - {Role.CARRY})
         if any(node.role not in CARRIERS for node in cycle):
-            for node in cycle:
+            for node in (entry, *cycle):
                 yield from pin_node(node, Why.LOOP)

@@ -9,8 +9,10 @@ from narrowcast.ir.traversal import (
     NORMALIZERS,
     SCALING,
     SHIFTING,
+    between,
     downstream,
     made_by,
+    makers,
     upstream,
 )
 from narrowcast.numeric.formats import Format
@@ -26,6 +28,9 @@ from narrowcast.planning.analysis import (
 )
 from narrowcast.planning.rules.magnitudes import ACTIVATION_SPREAD
 from narrowcast.reasons import Reason, Why
+
+SCALE_FREE = frozenset({Role.GROWTH, Role.LOG, Role.NORMALIZE, Role.NORMALIZE_IN_PLACE})
+GATING = LINEAR | {Role.EXP, Role.BOUNDED}  # what makes the factor by which a state decays
 
 
 def raw_inputs(analysis: Analysis) -> Iterator[Pin]:
@@ -57,20 +62,14 @@ def first_products(analysis: Analysis) -> Iterator[Pin]:
         )
         return is_bias or node.role is Role.SIGN or (node.role in CARRIERS and len(node.data) == 1)
 
+    def takes_any_scale(node: Node) -> bool:
+        return node.role in SCALE_FREE or analysis.power(node) != 1
+
     for node in analysis.graph.nodes:
         if node.role is Role.PRODUCT and any(value in raw for value in node.data):
             reach = downstream(node.outputs, keeps_the_scale)
-            ends = [p.node for v in reach for p in v.uses if p.node and _takes_any_scale(p.node)]
+            ends = [p.node for v in reach for p in v.uses if p.node and takes_any_scale(p.node)]
             yield from _with_lead_up([node, *ends] if ends else [], {**raw, **reach}, Why.RAW_INPUT)
-
-
-def _takes_any_scale(node: Node) -> bool:
-    squares = node.role in (Role.POWER, Role.GROWTH) or _is_square(node)
-    return squares or node.role in (Role.LOG, Role.NORMALIZE, Role.NORMALIZE_IN_PLACE)
-
-
-def _is_square(node: Node) -> bool:
-    return node.role is Role.MULTIPLY and node.data[0] is node.data[-1]
 
 
 def _with_lead_up(nodes: Iterable[Node], within: dict[Value, None], why: Why) -> Iterator[Pin]:
@@ -80,7 +79,7 @@ def _with_lead_up(nodes: Iterable[Node], within: dict[Value, None], why: Why) ->
     before = upstream(
         operands, lambda node: node.role is not Role.PRODUCT and node.outputs[0] in within
     )
-    nodes += [value.node for value in before if value.node and value in within]
+    nodes += makers(value for value in before if value in within)
     return (pin for node in nodes for pin in pin_node(node, why))
 
 
@@ -101,7 +100,7 @@ def distances(analysis: Analysis) -> Iterator[Pin]:
         return node.role in LINEAR or node.role is Role.SUM
 
     for square in analysis.graph.nodes:
-        if not (square.role in (Role.GROWTH, Role.POWER) or _is_square(square)) or not square.data:
+        if not (square.data and (square.role is Role.GROWTH or analysis.power(square) > 1)):
             continue
         x = square.data[0]
         for product in (p.node for p in x.uses if p.node and p.node.operation is Operation.MATMUL):
@@ -110,7 +109,7 @@ def distances(analysis: Analysis) -> Iterator[Pin]:
             guarded = downstream(sums, lambda n: n.role in (Role.MAXIMUM, Role.CLIP, Role.ROOT))
             if sums and (x in raw or any(made_by(v, Role.ROOT) for v in guarded)):
                 terms = [v for v in upstream(sums, sums_up) if v in first or v in second]
-                yield from pin_with_weights((v.node for v in terms if v.node), Why.DISTANCE)
+                yield from pin_with_weights(makers(terms), Why.DISTANCE)
 
 
 def recurrences(analysis: Analysis) -> Iterator[Pin]:
@@ -124,21 +123,14 @@ def recurrences(analysis: Analysis) -> Iterator[Pin]:
 
     outputs = {port.value: port.variable for port in analysis.graph.outputs}
     for state, update in analysis.feedback.items():
-        before = upstream([update], is_linear)
-        if state not in before:
-            continue
-        cycle = downstream([state], lambda n: is_linear(n) and any(v in before for v in n.outputs))  # noqa: B023
-        nodes = [value.node for value in cycle if value.node]
+        nodes = between([state], [update], is_linear)
         if all(node.role in CARRIERS for node in nodes):
             continue
+        cycle = {state, *(value for node in nodes for value in node.outputs)}
         decays = (v for node in nodes if node.role in SCALING for v in node.data if v not in cycle)
-        gates = upstream(decays, lambda node: node.role in LINEAR | {Role.EXP, Role.BOUNDED})
-        nodes += [v.node for v in gates if v.node and _makes_a_gate(analysis, v.node)]
+        for gate in makers(upstream(decays, lambda node: node.role in GATING)):
+            if gate.role in GATING or analysis.origin[gate.outputs[0]] is Origin.CONSTANT:
+                nodes.append(gate)
         yield from pin_with_weights(nodes, Why.RECURRENCE)
         ends = (state.variable, outputs[update])
         yield from ((variable, Reason(Why.RECURRENCE)) for variable in ends if is_half(variable))
-
-
-def _makes_a_gate(analysis: Analysis, node: Node) -> bool:
-    constant = analysis.origin[node.outputs[0]] is Origin.CONSTANT
-    return constant or node.role in LINEAR | {Role.EXP, Role.BOUNDED}

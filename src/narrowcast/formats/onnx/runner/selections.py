@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from narrowcast.formats.onnx.importer.operators import RANDOM
 from narrowcast.formats.onnx.importer.scopes import Description
-from narrowcast.ir.graph import Node, Role, Use, Value
+from narrowcast.ir.graph import Node, Operation, Role, Use, Value
 from narrowcast.ir.traversal import is_float, is_plain, upstream
+from narrowcast.planning.patterns import tests_for_peaks
 from narrowcast.verify.runner import Selection
 
 DRAWS_BY_SCORE = ("Bernoulli", "Multinomial")
@@ -24,7 +25,7 @@ def selections(description: Description) -> list[Selection]:
     found = []
     for nodes in description.steps:
         first = nodes[0]
-        peaks = _finds_peaks(first)
+        peaks = first.operation is Operation.TIE_TEST and tests_for_peaks(first)
         made = [v for node in nodes for v in node.outputs if description.made[v].body == 0]
         scores, results = list(_scores(nodes)), [value for value in made if not is_float(value)]
         if len(nodes) > 1:  # a branch, loop or function counts if all that it gives is a ranking
@@ -41,20 +42,6 @@ def selections(description: Description) -> list[Selection]:
             peaks, random = peaks and len(scores) == 2, first.op in RANDOM
             found.append(Selection(first.name, scores, results, axis, peaks, random))
     return found
-
-
-def _finds_peaks(node: Node) -> bool:
-    """Whether it compares a map with that map's own maximum or minimum."""
-    if node.op not in ("Equal", "GreaterOrEqual", "LessOrEqual") or not all(
-        map(is_float, node.data)
-    ):
-        return False
-    made_from = (upstream([value], _is_extremum).keys() - {value} for value in node.data)
-    return any(not sources.isdisjoint(node.data) for sources in made_from)
-
-
-def _is_extremum(node: Node) -> bool:
-    return node.role in (Role.MAXIMUM, Role.MINIMUM, Role.MOVE) or "MaxPool" in node.op
 
 
 def _axis(description: Description, node: Node) -> int | None:

@@ -17,7 +17,9 @@ def rounded_variance(new: Replacement) -> str | None:
     return new("BatchNormalization", *others, held, **new.attributes | {"epsilon": 0.0})
 
 
-def rounded_mean_square(new: Replacement) -> str:
+def rounded_mean_square(new: Replacement) -> str | None:
+    if new.node.op_type == "LayerNormalization" and (shape := new.shape(0)) and len(shape) != 3:
+        return None  # the optimizer makes a Skip norm only of a batch of sequences
     mean_square, squared_mean = _moments(new)
     held = new.rounded(new("Sub", new.rounded(mean_square), new.rounded(squared_mean)))
     return _rescaled(new, _variance(new), held)
