@@ -183,9 +183,9 @@ def test_stochastic_rounding_depends_on_the_seed_and_not_on_threads(monkeypatch)
     results = set()
     for cores in (1, 2, 7):
         monkeypatch.setattr(threads, "core_count", lambda cores=cores: cores)
-        threads._forget_pool()
+        threads._pool.cache_clear()
         results |= {cast(BASE, "fp16", rounding="stochastic", seed=1).tobytes() for _ in range(20)}
-    threads._forget_pool()
+    threads._pool.cache_clear()
     assert len(results) == 1
     assert cast(BASE, "fp16", rounding="stochastic", seed=2).tobytes() not in results
 
