@@ -121,6 +121,8 @@ class Checks(Struct, frozen=True, kw_only=True):
     tolerances: Mapping[str, float] = {}  # for single outputs
     measure: Measure | None = None
     output_kinds: Mapping[str, OutputKind] = {}  # by glob
+    input_kinds: Mapping[str, str] = {}
+    input_shapes: Mapping[str, tuple[int | str, ...]] = {}  # a word stands for a size that varies
     provider: str | None = None
     libraries: tuple[Path, ...] = ()  # of custom operators
     trace: bool = False  # also record each node's range and error, for a page
@@ -140,7 +142,7 @@ class Checks(Struct, frozen=True, kw_only=True):
     def is_specific(self) -> bool:
         """Whether the user said how to verify, so that not verifying would ignore them."""
         said = self.inputs or self.measure or self.output_kinds or self.tolerances
-        return bool(said) or self.tolerance is not None
+        return bool(said or self.input_kinds or self.input_shapes) or self.tolerance is not None
 
     def tolerances_of(self, names: Iterable[str]) -> dict[str, float]:
         """The tolerances that the user gave some of these outputs."""

@@ -10,22 +10,24 @@ from support.onnx_models import build, normal
 from narrowcast.formats.onnx.runner.runner import open_runner
 from narrowcast.options import Checks
 from narrowcast.storage.progress import silent
-from narrowcast.verify.workloads.recording import record
+from narrowcast.verify.workloads.recording import Recorder
 
 WORDS = "[UNK] [CLS] [SEP] <|im_start|> <|im_end|> user assistant why does bread rise the a b c"
 VOCABULARY = {word: number for number, word in enumerate(WORDS.split())}
 ROWS = 40
 
 
-def episodes(model, *samples, origin=None):
+def episodes(model, *samples, origin=None, **words):
     with closing(open_runner(model)) as runner:
-        found, _ = record(runner, Checks(inputs=samples), silent)
+        found = Recorder(runner, Checks(inputs=samples, **words), silent).episodes(
+            beyond=origin != "given"
+        )
     return [episode.steps for episode in found if origin in (None, episode.origin)]
 
 
-def first_feeds(model, *samples):
+def first_feeds(model, *samples, **words):
     """Of each episode of the samples or, without any, of each synthetic one."""
-    found = episodes(model, *samples, origin="given" if samples else "synthetic")
+    found = episodes(model, *samples, origin="given" if samples else "synthetic", **words)
     return [steps[0].feeds for steps in found]
 
 

@@ -55,7 +55,8 @@ def _words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)]
 
 
-def _agree(before: Value, after: Value) -> bool:
+def agree(before: Value, after: Value) -> bool:
+    """Whether an output can be fed to an input."""
     if before.format is not after.format:
         return False
     if before.shape is None or after.shape is None:
@@ -72,7 +73,7 @@ def _by_name(inputs: list[Value], outputs: list[Value]) -> Iterator[tuple[Value,
         alike = by_stem.get(stem(before.name), [])
         for after in alike:
             renewed = bool(stem(after.name)) and not AFTER.isdisjoint(_words(after.name))
-            if (renewed or is_named_as_state(before.name)) and _agree(before, after):
+            if (renewed or is_named_as_state(before.name)) and agree(before, after):
                 alike.remove(after)
                 yield before, after
                 break
@@ -100,11 +101,11 @@ def _by_dependence(graph: Graph, inputs: list[Value], outputs: list[Value]) -> d
             *near, anywhere, mixed = sources.get(after, nothing)
             for index in _bits(near[products] & free):
                 before, bit = inputs[index], 1 << index
-                evident = named[index] or _same_shape(before, after)
+                evident = named[index] or _same_shape(before, after) or _is_expanded(before)
                 leads = index == first and (mixed & bit or not mixed)
                 # The last output is the result, although it may look like an update of the data.
                 evident &= named[index] or len(found) + 1 < len(outputs)
-                if evident and not leads and anywhere & ~bit and _agree(before, after):
+                if evident and not leads and anywhere & ~bit and agree(before, after):
                     found[index], free = after, free & ~bit
                     break
     if first in found and len(found) == len(inputs):
@@ -118,7 +119,12 @@ def _by_dependence(graph: Graph, inputs: list[Value], outputs: list[Value]) -> d
 def _same_shape(before: Value, after: Value) -> bool:
     """Whether enough is known of the two shapes to call them equal."""
     sizes = zip(before.shape or (), after.shape or (), strict=False)
-    return any(one == other and (one or 0) > 1 for one, other in sizes)
+    return any(size == other and (size or 0) > 1 for size, other in sizes)
+
+
+def _is_expanded(value: Value) -> bool:
+    """State whose shape follows the data starts as a single zero, which the model expands."""
+    return all(port.node and port.node.op == "Expand" for port in value.uses)
 
 
 def _sources(graph: Graph, inputs: list[Value]) -> dict[Value, tuple[int, ...]]:

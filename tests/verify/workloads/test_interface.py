@@ -63,4 +63,6 @@ def test_any_interface_gets_inputs_of_its_shapes_and_types(seed, tmp_path, monke
         try:
             assert episodes(path, sample, origin="given")
         except narrowcast.InputError as error:  # the model has no input for it, or no settings
-            assert re.match(rf".*{sample.name}: .*(known to take|tokenizer|prepared)", str(error))
+            assert re.match(
+                rf".*{sample.name}: .*(known to take|size 0|tokenizer|prepared)", str(error)
+            )

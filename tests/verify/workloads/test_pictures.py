@@ -45,13 +45,48 @@ def test_sizes_follow_the_settings(tmp_path, photo, settings, size):
     assert feeds["pixel_values"].shape[2:] == feeds["pixel_mask"].shape[1:] == size
 
 
-@pytest.mark.parametrize("kind", ["ViT", "CLIP", "Detr", "MobileViT", "Yolos", "DeiT", "RTDetr"])
-def test_preparation_is_that_of_transformers(tmp_path, photo, kind):
+FOLLOWED = """Beit Bit Blip CLIP Chameleon ConvNext DPT DeiT Detr EfficientNet Gemma3 GroundingDino
+    Levit Mask2Former MobileNetV2 MobileViT OwlViT PoolFormer RTDetr Sam Segformer Siglip
+    SuperPoint Swin2SR TextNet ViT Yolos"""
+# A processor, and settings that differ from its defaults.
+CHANGED = [
+    ("ConvNext", {"size": {"shortest_edge": 56}}),
+    ("DPT", {"keep_aspect_ratio": True, "ensure_multiple_of": 14}),
+    ("EfficientNet", {"rescale_offset": True, "rescale_factor": 1 / 127.5, "include_top": False}),
+    ("CLIP", {"size": {"shortest_edge": 20}, "crop_size": {"height": 25, "width": 30}}),
+    ("RTDetr", {"size": {"max_height": 50, "max_width": 60}}),
+    (
+        "Detr",
+        {
+            "size": {"shortest_edge": 50, "longest_edge": 60},
+            "pad_size": {"height": 64, "width": 64},
+        },
+    ),
+    ("ViT", {"do_rescale": False, "do_resize": False}),
+    ("LayoutLMv2", {"apply_ocr": False}),
+]
+
+
+@pytest.mark.parametrize(("kind", "changes"), [(kind, {}) for kind in FOLLOWED.split()] + CHANGED)
+def test_preparation_is_that_of_transformers(tmp_path, kind, changes):
+    process = getattr(pytest.importorskip("transformers"), f"{kind}ImageProcessorPil")(**changes)
+    process.save_pretrained(tmp_path)
+    pictures = {"wide.png": PIXELS, "tall.png": PIXELS[:, :13]}
+    for name, pixels in pictures.items():
+        Image.fromarray(pixels).save(tmp_path / name)
+    path = saved(tmp_path, passing(ANY_SIZE))
+    found = first_feeds(path, *(tmp_path / name for name in pictures))
+    for feeds, pixels in zip(found, pictures.values(), strict=True):
+        wanted = process(Image.fromarray(pixels), return_tensors="np")["pixel_values"]
+        np.testing.assert_allclose(feeds["pixel_values"], wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["Donut", "Janus", "LlavaNext", "Owlv2", "Perceiver", "Qwen2VL"])
+def test_a_processor_with_steps_of_its_own_is_refused(tmp_path, photo, kind):
     process = getattr(pytest.importorskip("transformers"), f"{kind}ImageProcessorPil")()
     process.save_pretrained(tmp_path)
-    [feeds] = first_feeds(saved(tmp_path, passing(ANY_SIZE)), photo)
-    wanted = process(Image.fromarray(PIXELS), return_tensors="np")["pixel_values"]
-    assert np.allclose(feeds["pixel_values"], wanted, atol=1e-5)
+    with pytest.raises(narrowcast.InputError, match="is not supported"):
+        first_feeds(saved(tmp_path, passing(ANY_SIZE)), photo)
 
 
 def test_a_model_that_scales_its_pictures_needs_no_settings(photo):

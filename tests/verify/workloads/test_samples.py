@@ -85,3 +85,11 @@ def test_each_model_of_a_folder_takes_the_arrays_that_suit_it(tmp_path, name):
     assert [part.verification.inputs for part in parts] == ["given", "given"]
     with pytest.raises(narrowcast.InputError, match=r"b\.npz"):
         narrowcast.convert(tmp_path / "m/a.onnx", inputs=samples)
+
+
+def test_settings_may_have_a_decimal_point_and_damaged_ones_are_named(tmp_path, listener):
+    (tmp_path / "preprocessor_config.json").write_text('{"sampling_rate": 8000.0}')
+    assert first_feeds(listener, tmp_path / "clips")[0]["audio"].shape == (1, 2000)
+    (tmp_path / "config.json").write_text('{"model_type": "a",}')
+    [note] = narrowcast.convert(listener, tmp_path / "out.onnx").notes
+    assert "config.json cannot be read" in note

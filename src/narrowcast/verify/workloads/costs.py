@@ -2,12 +2,14 @@
 
 import numpy as np
 
+from narrowcast.errors import InputError
 from narrowcast.ir.graph import Graph, Role
 from narrowcast.ir.traversal import downstream
 from narrowcast.verify.workloads.episodes import Result, Step
 
 BUDGET = 4e10  # for all synthetic episodes of one model: about a second on two cores
 LARGEST_VALUE = 1 << 25  # elements of one activation
+RECORDED_BYTES = 4 << 30  # of the inputs and outputs for given samples
 # The multiply-adds that take as long as:
 CALL, NODE, ELEMENT = 2e7, 3e5, 20
 WEIGHT_BYTE, INPUT_BYTE, OUTPUT_BYTE = 3, 30, 50
@@ -22,8 +24,7 @@ class Costs:
         self._varying = {value.key for value in (*made, *downstream(looked_up, lambda node: True))}
 
     def of(self, step: Step) -> float:
-        fed = sum(x.nbytes for name, x in step.feeds.items() if name not in step.fed_back)
-        return self.overhead + self._growing(step.result) + INPUT_BYTE * fed
+        return self.overhead + self._growing(step.result) + INPUT_BYTE * _input_bytes(step)
 
     def headroom(self, step: Step, allowance: float) -> float:
         """How many times as large the inputs may be. Attention grows with the square of that."""
@@ -36,6 +37,23 @@ class Costs:
 
     def _growing(self, result: Result) -> float:
         return result.work + ELEMENT * sum(self._sizes(result)) + OUTPUT_BYTE * output_bytes(result)
+
+
+class Memory:
+    """Steps are held until the verdict, so those of the user's samples are limited."""
+
+    size = 0
+
+    def held(self, step: Step) -> Step:
+        self.size += _input_bytes(step) + output_bytes(step.result)
+        if self.size > RECORDED_BYTES:
+            limit = f"with the model's outputs, they pass the limit of {RECORDED_BYTES >> 30} GiB"
+            raise InputError(f"--inputs: {limit}; give fewer or shorter samples")
+        return step
+
+
+def _input_bytes(step: Step) -> int:
+    return sum(x.nbytes for name, x in step.feeds.items() if name not in step.fed_back)
 
 
 def output_bytes(result: Result) -> int:

@@ -11,6 +11,7 @@ from narrowcast.ir.graph import Graph, Value
 from narrowcast.storage.tensor import Array
 
 type Feeds = dict[str, Array]
+type Dims = tuple[int | str, ...]  # an axis that may vary has a label, which may be empty
 type Origin = Literal["given", "synthetic", "stress"]
 
 
@@ -32,7 +33,7 @@ class Input(Struct, frozen=True, eq=False):
 
     value: Value
     dtype: np.dtype[Any]
-    dims: tuple[int | str, ...] | None  # a dynamic axis has a name, which may be empty
+    dims: Dims | None
     scaling: tuple[Array, Array] | None = None  # a mean and a deviation that the graph lacks
 
     @property

@@ -16,30 +16,34 @@ from narrowcast.verify.workloads.episodes import Feeds, Input, Original
 from narrowcast.verify.workloads.graph_hints import readers, small_constant
 
 LONGEST = 8  # elements of such an input
-MOST_VALUES, MOST_GUESSES = 12, 96  # for one input, and for all together
+MOST_VALUES, MOST_GUESSES = 12, 96  # for declared input, and for all together
 
 
 def guesses(model: Original) -> Iterator[Feeds]:
     options = {
-        one.name: list(islice(values, MOST_VALUES))
-        for one in model.inputs
-        if (values := _values(one, model.graph))
+        declared.name: list(islice(values, MOST_VALUES))
+        for declared in model.inputs
+        if (values := _values(declared, model.graph))
     }
     if options:
         combinations = islice(product(*options.values()), MOST_GUESSES)
         yield from (dict(zip(options, chosen, strict=True)) for chosen in combinations)
 
 
-def _values(one: Input, graph: Graph) -> Iterator[Array] | None:
-    shape = [dim for dim in one.dims or () if isinstance(dim, int)]
-    if one.dims is None or len(shape) < len(one.dims) or not 0 < math.prod(shape) <= LONGEST:
+def _values(declared: Input, graph: Graph) -> Iterator[Array] | None:
+    shape = [dim for dim in declared.dims or () if isinstance(dim, int)]
+    if (
+        declared.dims is None
+        or len(shape) < len(declared.dims)
+        or not 0 < math.prod(shape) <= LONGEST
+    ):
         return None
-    ports = readers(one.value, CARRIERS | {Role.ROUND})
+    ports = readers(declared.value, CARRIERS | {Role.ROUND})
     port = next((p for p in ports if p.use in (Use.SIZE, Use.BOUND) or _is_limit(p)), None)
-    if port is None or one.dtype.kind not in "fi":
+    if port is None or declared.dtype.kind not in "fi":
         return None
-    found = dict.fromkeys(_candidates(port, math.prod(shape), graph, one.dtype.kind == "f"))
-    return (np.reshape(values, shape).astype(one.dtype) for values in found)
+    found = dict.fromkeys(_candidates(port, math.prod(shape), graph, declared.dtype.kind == "f"))
+    return (np.reshape(values, shape).astype(declared.dtype) for values in found)
 
 
 def _is_limit(port: Port) -> bool:

@@ -146,6 +146,10 @@ def is_additive(mask: Value) -> bool:
     )
 
 
+def is_filtered(value: Value) -> bool:
+    return any(port.node and port.node.op in ("Conv", "STFT") for port in readers(value))
+
+
 def is_compared(value: Value) -> bool:
     return any(port.node and port.node.role is Role.COMPARE for port in readers(value))
 

@@ -1,215 +1,231 @@
-"""What each input of a model is for, judged by its name, its shape and the nodes that read it.
+"""The one step that makes a spec for each input.
 
-A wrong guess makes a sample less realistic. It never changes a model.
+The user's words count first, then the files beside the model, and then the graph.
 """
 
-import re
-from enum import Enum, auto
-from functools import cached_property
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
 
-from narrowcast.ir.feedback import feedback
-from narrowcast.verify.workloads import graph_hints
-from narrowcast.verify.workloads.episodes import Input, Original
-from narrowcast.verify.workloads.surroundings import Surroundings
+from msgspec.structs import asdict, replace
 
+from narrowcast.errors import InputError, UsageError
+from narrowcast.inspection import Guess
+from narrowcast.ir.feedback import agree, feedback
+from narrowcast.options import Checks
+from narrowcast.planning.weights import listed
+from narrowcast.verify.workloads import graph_hints, guessing, pictures
+from narrowcast.verify.workloads.episodes import Dims, Input, Original
+from narrowcast.verify.workloads.folder import ModelFolder
+from narrowcast.verify.workloads.guessing import FORMS, Clues
+from narrowcast.verify.workloads.profiles import profile_of
+from narrowcast.verify.workloads.specs import (
+    DATA,
+    DESCRIBING,
+    TEXT,
+    Axis,
+    AxisRole,
+    InputKind,
+    InputSpec,
+)
 
-class InputKind(Enum):
-    TOKENS = auto()
-    EMBEDDED = auto()  # tokens that another model has looked up
-    PICTURE = auto()
-    WAVEFORM = auto()
-    SPECTRUM = auto()  # frames of a Fourier transform
-    MEL = auto()
-    ENCODED = auto()  # the output of an encoder
-    FEATURES = auto()
-    INTEGERS = auto()
-    STRINGS = auto()
-    # The kinds above are data. Those below follow from the data, or are settings.
-    STATE = auto()
-    MASK = auto()
-    POSITIONS = auto()
-    SEGMENTS = auto()
-    LENGTH = auto()
-    RATE = auto()
-    CACHE_SWITCH = auto()  # chooses the branch of a merged decoder
-    SWITCH = auto()
-    SETTING = auto()
-
-
-DATA = tuple(kind for kind in InputKind if kind.value < InputKind.STATE.value)
-TEXT = (InputKind.TOKENS, InputKind.EMBEDDED)
-SOUND = (InputKind.WAVEFORM, InputKind.SPECTRUM, InputKind.MEL)
-
-INTEGER_NAMES = {
-    InputKind.RATE: r"^sr$|sampl\w*_?rate",
-    InputKind.POSITIONS: r"position|pos_ids|^offset$|(start|input|cur\w*)_pos",
-    InputKind.SEGMENTS: r"token_type|segment_id|type_ids",
-    InputKind.LENGTH: r"length|_lens?$|seqlen",
-}
-WORDS = r"input_ids|tokens?$|token_ids|phone|text"
-AUDIO = r"input_values|audio|wav|speech|signal|pcm|samples"
-MEL = r"input_features|mel|fbank|feat|speech|audio|input_values|^x$"
-CHANNELS = (1, 3, 4)
-MEL_BANDS = (40, 64, 80, 128)
-FREQUENCY_BINS = (129, 161, 201, 241, 257, 481, 513, 1025, 2049)  # of the usual window lengths
-LONG = 8000  # a lone axis of this size is sound
-
-
-def named(pattern: str, *names: object) -> bool:
-    return any(re.search(pattern, str(name), re.IGNORECASE) for name in names)
-
-
-def dims_of(one: Input) -> tuple[int | str, ...]:
-    return ("", "") if one.dims is None else one.dims
-
-
-def is_foreign(one: Input) -> bool:
-    """Whether the input belongs to the encoder's sequence, and not to the model's own."""
-    return named(r"encoder|cross|^enc_|^memory$", one.name)
-
-
-def channel_axis(one: Input) -> int | None:
-    """Where an input of a picture's shape keeps its colours."""
-    dims = dims_of(one)
-    if len(dims) not in (3, 4, 5):
-        return None
-    wanted = (3,) if len(dims) != 4 else CHANNELS
-    for axis in (len(dims) - 3, len(dims) - 1):
-        if named("chan", dims[axis]) or dims[axis] in wanted:
-            return axis if len(dims) == 4 or dims[axis] == 3 else None
-    channels = (graph_hints.first_filter(one.value) or (0, 0))[1]
-    return 1 if len(dims) == 4 and (channels == 3 or named("pixel|image|img", one.name)) else None
-
-
-def frequency_axis(one: Input, sizes: tuple[int, ...]) -> int | None:
-    """The axis that has one of the sizes, if no more than a time axis lies beside it."""
-    dims = dims_of(one)
-    for axis in reversed(range(1, len(dims)) if len(dims) >= 3 else ()):
-        others = [dim for dim in dims[1:axis] + dims[axis + 1 :] if dim not in (1, 2)]
-        if dims[axis] in sizes and len(others) <= 1:
-            return axis
-    return None
-
-
-def time_axis(one: Input, kind: InputKind) -> int:
-    """The axis along which a sound runs."""
-    dims = dims_of(one)
-    bins = frequency_axis(one, MEL_BANDS if kind is InputKind.MEL else FREQUENCY_BINS)
-    axes = [axis for axis in range(len(dims) > 1, len(dims)) if axis != bins] or [0]
-    if kind is InputKind.SPECTRUM and dims[-1] == 2:  # real and imaginary parts
-        axes = axes[:-1] or [0]
-    return max(axes, key=lambda a: (dim if isinstance(dim := dims[a], int) else 3, a))
+# How exporters name the models that follow an encoder. optimum exports one decoder for the prompt,
+# and another "with past" for the tokens after it.
+DECODERS, LATER = r"(cached_|uncached_)?(decoder?|joiner)(_with_past)?", "_with_past"
 
 
 class Interface:
-    def __init__(self, model: Original) -> None:
-        self.model, self.inputs = model, model.inputs
-        self.near = Surroundings(model.path, model.metadata)
+    """Making one runs nothing."""
+
+    def __init__(self, model: Original, checks: Checks) -> None:
+        self.folder = ModelFolder(model.path, model.metadata)
+        names = [declared.name for declared in model.inputs]
+        rows = [graph_hints.table_rows(declared.value) for declared in model.inputs]
+        self.profile = profile_of(self.folder.types, names, rows)
+        self._kinds = _by_input(checks.input_kinds, names, "--input-kind")
+        self._shapes = _by_input(checks.input_shapes, names, "--input-shape")
+        clues = {d.name: Clues(d, self._dims(d), self.folder) for d in model.inputs}
         self.state = {before.name: after.name for before, after in feedback(model.graph).items()}
-        self.kinds = {one.name: self._kind(one) for one in self.inputs}
+        kinds = {name: self._kind(clues[name], names) for name in names}
+        self._pair_stated_state(model)
+        self.reads_text = any(kind in TEXT for kind, _ in kinds.values())
+        self.streams = bool(self.state) and not self.reads_text
+        self.picture_settings = pictures.Settings(self.folder, self.profile)
+        self.stated_sizes: dict[str, int] = {}  # by `AxisRole`; the model may take others too
+        self.subjects: dict[str, InputSpec] = {}  # what each mask, length or the like describes
+        made: dict[str, InputSpec] = {}
+        for declared in sorted(model.inputs, key=lambda d: _order(kinds[d.name][0])):
+            name = declared.name
+            made[name] = self._spec(declared, clues[name], *kinds[name], [*made.values()])
+        self.specs = [made[name] for name in names]
 
-    def of(self, *kinds: InputKind) -> list[Input]:
-        return [one for one in self.inputs if self.kinds[one.name] in kinds]
+        # The tokens that a decoder goes on from, or else the model's first data.
+        decoders = [spec for spec in self.of(*TEXT) if guessing.is_decoders(spec)]
+        self.driver = next(iter(decoders + self.of(*TEXT) + self.of(*DATA)), None)
+        cached = any(spec.of_encoder for spec in self.of(InputKind.STATE))
+        self.has_encoder = cached or bool(self.of(InputKind.ENCODED))
+        # The tokens that answer an encoder, and so are not the user's text.
+        self.answer = self.driver if self.reads_text and (self.has_encoder or decoders) else None
+        is_named_later = bool(model.path and LATER in model.path.name)
+        self.is_later_decoder = is_named_later and self.reads_text and bool(self.state)
 
-    @cached_property
-    def driver(self) -> Input | None:
-        """The tokens that a decoder goes on from, or else the model's first data."""
-        text = self.of(*TEXT)
-        return next(
-            iter([t for t in text if named("decoder", t.name)] + text + self.of(*DATA)), None
+    def of(self, *kinds: InputKind) -> list[InputSpec]:
+        return [spec for spec in self.specs if spec.kind in kinds]
+
+    def earlier_model(self) -> Path | None:
+        """The one of the same export that runs before this one."""
+        if self.is_later_decoder:
+            return self.folder.sibling(f"decoder{LATER}", "decoder", but=LATER)
+        return self.folder.sibling(DECODERS, "encoder") if self.has_encoder else None
+
+    def embedding_model(self) -> Path | None:
+        return self.folder.sibling("decoder", "embed_tokens")
+
+    def guesses(self) -> list[Guess]:
+        def shape(spec: InputSpec) -> Dims:
+            usual = (self.stated_sizes.get(axis.role, str(axis.role)) for axis in spec.axes)
+            return tuple(
+                u if a.size is None else a.size for a, u in zip(spec.axes, usual, strict=True)
+            )
+
+        return [Guess(s.name, "input", str(s.kind), shape(s), s.source) for s in self.specs]
+
+    def _dims(self, declared: Input) -> Dims:
+        own = declared.dims
+        stated: Dims | None = self._shapes.get(declared.name)
+        if stated is None:
+            return ("", "") if own is None else own
+        if own is None:
+            return stated
+        pairs = list(zip(own, stated, strict=False))
+        fixed = [(a, b) for a, b in pairs if isinstance(a, int) and isinstance(b, int)]
+        if len(own) != len(stated) or any(a != b for a, b in fixed):
+            spelled = ",".join(str(dim) or "N" for dim in own)
+            raise InputError(
+                f"--input-shape: the model takes {declared.name!r} as ({spelled}), "
+                f"and not as ({','.join(map(str, stated))}); keep its axes and its fixed sizes"
+            )
+        return tuple(a if isinstance(a, int) else b for a, b in pairs)
+
+    def _kind(self, clues: Clues, names: list[str]) -> tuple[InputKind, str]:
+        name = clues.name
+        if name in self._kinds:
+            return _stated_kind(self._kinds[name], clues), "--input-kind"
+        if (kind := self.profile.kinds.get(name)) and clues.allows(kind):
+            return kind, f"the {self.profile.name} family"
+        if name in self.state:
+            return InputKind.STATE, "the output that feeds it"
+        return clues.kind([other for other in names if other != name], has_state=bool(self.state))
+
+    def _pair_stated_state(self, model: Original) -> None:
+        """State is given back last, so the last such input gets the last output that suits it."""
+        for before in reversed(model.graph.inputs):
+            if (kind := self._kinds.get(name := before.name)) and kind != InputKind.STATE:
+                self.state.pop(name, None)
+            elif kind and name not in self.state:
+                free = (p.value for p in reversed(model.graph.outputs) if agree(before, p.value))
+                output = next((v.name for v in free if v.name not in self.state.values()), None)
+                if output is None:
+                    cause = f"no output is left that has the type and shape of {name!r}"
+                    raise InputError(f"--input-kind: {cause}, so it cannot be state")
+                self.state[name] = output
+
+    def _spec(
+        self, declared: Input, clues: Clues, kind: InputKind, source: str, data: list[InputSpec]
+    ) -> InputSpec:
+        name = declared.name
+        if kind in DATA:
+            axes = clues.data_axes(kind)
+        elif kind is InputKind.STATE:
+            axes = clues.state_axes(is_fed=name in self.state, reads_text=self.reads_text)
+        else:
+            if subject := guessing.subject_of(name, clues.dims, data):
+                self.subjects[name] = subject
+            axes = clues.describing_axes(kind, subject, bool(self.state))
+        if name in self._shapes:
+            source += "; shape: --input-shape"
+            if kind in DATA and 0 in self._shapes[name]:
+                raise InputError(f"--input-shape: {name!r} would be empty, and verify nothing")
+        elif file := self._take_sizes(kind, axes, clues.dims):
+            source += f"; sizes: {file}"
+        usual: tuple[float | tuple[float, ...], ...] = clues.usual
+        if (vector := self.profile.vectors.get(name)) and clues.dims == (len(vector),):
+            stated = ((self.folder.setting(key), default) for key, default in vector.items())
+            usual = (tuple(s if isinstance(s, int | float) else default for s, default in stated),)
+        spec = InputSpec(
+            **asdict(declared),
+            kind=kind,
+            axes=_with_dims(axes, clues.dims, declared.dims, shares=kind is not InputKind.STATE),
+            source=source,
+            of_encoder=clues.of_encoder,
+            fed_from=self.state.get(name, ""),
+            usual=usual,
         )
-
-    @cached_property
-    def reads_text(self) -> bool:
-        return self.driver in self.of(*TEXT)
-
-    @cached_property
-    def has_encoder(self) -> bool:
-        """Whether it goes on from what another model has encoded."""
-        return any(map(is_foreign, self.of(InputKind.STATE))) or bool(self.of(InputKind.ENCODED))
-
-    @cached_property
-    def is_later_decoder(self) -> bool:
-        """optimum exports one decoder for the prompt, and another for the tokens after it."""
-        path = self.model.path
-        return bool(path and "_with_past" in path.name and self.reads_text and self.state)
-
-    @cached_property
-    def streams(self) -> bool:
-        return bool(self.state) and not self.reads_text
-
-    def subject(self, one: Input) -> Input | None:
-        """The data that a mask, a length or positions describe."""
-        data = self.of(*DATA)
-        if is_foreign(one):
-            return next(filter(is_foreign, data + self.of(InputKind.STATE)), None)
-        prefix, axes = one.name.split("_")[0], set(dims_of(one)[1:]) - {""}
-        alike = [other for other in data if other.name.split("_")[0] == prefix]
-        alike += [o for o in data if any(isinstance(d, str) and d in axes for d in dims_of(o))]
-        return next(iter(alike + self.of(*TEXT) + data), None)
-
-    def _kind(self, one: Input) -> InputKind:
-        dims, name, code = dims_of(one), one.name, one.dtype.kind
-        single = all(dim == 1 for dim in dims)
-        cache = named(r"past_key|^past[._]\d", name) and len(dims) >= 3 and len(self.inputs) > 1
-        if name in self.state or cache:
-            return InputKind.STATE
-        if code in "OSU":
-            return InputKind.STRINGS
-        if code == "b" and single:
-            return InputKind.CACHE_SWITCH if named("cache|past", name) else InputKind.SWITCH
-        if code == "b" or (named("mask", name) and dims):
-            return InputKind.MASK
-        if code in "iu" and (kind := self._integer_kind(one)):
-            return kind
-        few = all(isinstance(dim, int) and dim <= 4 for dim in dims)
-        if len(dims) <= 1 and (few or named("timestep|speed|_scale$", name)):
-            return InputKind.SETTING
-        return self._signal_kind(one)
-
-    def _integer_kind(self, one: Input) -> InputKind | None:
-        dims = dims_of(one)
-        for kind, pattern in INTEGER_NAMES.items():
-            if named(pattern, one.name) and (kind is not InputKind.LENGTH or len(dims) <= 1):
-                return kind
-        if named(WORDS, one.name) and dims:
-            return InputKind.TOKENS
-        if graph_hints.table_rows(one.value):
-            return InputKind.TOKENS if len(dims) == 2 else InputKind.INTEGERS
-        picture = one.dtype.itemsize == 1 and channel_axis(one) is not None
-        return None if picture or (one.dtype == "int16" and dims) else InputKind.INTEGERS
-
-    def _signal_kind(self, one: Input) -> InputKind:
-        dims, name = dims_of(one), one.name
-        if named("inputs?_embeds", name) and len(dims) == 3:
-            return InputKind.EMBEDDED
-        if is_foreign(one) or named("decoder_out|image_embeddings", name):
-            return InputKind.ENCODED
-        # diffusers calls both the latents and the pictures `sample`.
-        latent = name == "sample" and 3 not in (
-            *dims[1:2],
-            *(graph_hints.first_filter(one.value) or ())[1:2],
-        )
-        if latent or named("hidden|embed|latent|noise|state|cache", name):
-            return InputKind.FEATURES
-        if (bins := frequency_axis(one, FREQUENCY_BINS)) and (
-            bins == len(dims) - 1 or dims[-1] in (1, 2) or isinstance(dims[-1], str)
+        if kind in guessing.BINS and not any(
+            a.role is AxisRole.CHANNELS and a.size for a in spec.axes
         ):
-            return InputKind.SPECTRUM
-        bands = frequency_axis(one, MEL_BANDS if name != "x" else (80,))
-        if bands and named(MEL, name):
-            return InputKind.MEL
-        if channel_axis(one) is not None:
-            return InputKind.PICTURE
-        along = [dim for dim in dims[len(dims) > 1 :] if dim not in (1, 2)]
-        if len(along) == 1 and len(dims) <= 3:
-            rated = any(named(INTEGER_NAMES[InputKind.RATE], other.name) for other in self.inputs)
-            long = (
-                isinstance(along[0], int) and along[0] >= LONG and not graph_hints.width(one.value)
-            )
-            filtered = any(
-                p.node and p.node.op in ("Conv", "STFT") for p in graph_hints.readers(one.value)
-            )
-            if rated or long or named(AUDIO, name, along[0]) or (filtered and self.state):
-                return InputKind.WAVEFORM
-        return InputKind.FEATURES
+            advice = "give it with --input-shape, as in 1,80,frames"
+            raise InputError(f"--input-kind: {name!r} has no number of frequencies; {advice}")
+        return spec
+
+    def _take_sizes(self, kind: InputKind, axes: list[Axis], dims: Dims) -> str:
+        """Note the sizes that the settings give to axes that may vary, and name their file."""
+        varying = {
+            axis.role: axis for axis, d in zip(axes, dims, strict=True) if isinstance(d, str)
+        }
+        if kind is InputKind.STATE and any(axis.size for axis in varying.values()):
+            return self.folder.file_of(*guessing.HEADS)
+        if AxisRole.FRAMES in varying and (frames := self.folder.number("nb_max_frames")):
+            self.stated_sizes[AxisRole.FRAMES] = frames
+            return self.folder.file_of("nb_max_frames")
+        if (
+            kind is InputKind.PICTURE
+            and AxisRole.WIDTH in varying
+            and (size := self.picture_settings.exact_size())
+        ):
+            self.stated_sizes |= zip((AxisRole.HEIGHT, AxisRole.WIDTH), size, strict=True)
+            return self.folder.file_of("crop_size", "size", "image_size")
+        return ""
+
+
+def _order(kind: InputKind) -> tuple[bool, bool, bool]:
+    """Text first, and what describes other inputs after those."""
+    return kind in DESCRIBING, kind not in DATA, kind not in TEXT
+
+
+def _with_dims(axes: list[Axis], dims: Dims, own: Dims | None, *, shares: bool) -> tuple[Axis, ...]:
+    """The guessed axes, with the stated sizes and labels. Those of state are unreliable."""
+    # An axis that the user has sized keeps the model's label, so that other inputs follow it.
+    pairs = zip(dims, own or dims, strict=True)
+    labels = [next((dim for dim in pair if dim and isinstance(dim, str)), "") for pair in pairs]
+    # Some exporters give the batch the label of every other axis.
+    batch = {label for label, a in zip(labels, axes, strict=True) if a.role is AxisRole.BATCH}
+    unusable = {label for label in batch if labels.count(label) > 1}
+    return tuple(
+        replace(
+            axis,
+            size=dim if isinstance(dim, int) else axis.size,
+            label=label * (shares and label not in unusable and axis.role is not AxisRole.TOTAL),
+        )
+        for axis, dim, label in zip(axes, dims, labels, strict=True)
+    )
+
+
+def _by_input[T](said: Mapping[str, T], names: list[str], flag: str) -> dict[str, T]:
+    found: dict[str, T] = {}
+    for glob, value in said.items():
+        hits = [name for name in names if name == glob or fnmatchcase(name, glob)]
+        if not hits:
+            raise InputError(f"{flag}: no input is named {glob!r}; the model has {listed(names)}")
+        found |= dict.fromkeys(hits, value)
+    return found
+
+
+def _stated_kind(word: str, clues: Clues) -> InputKind:
+    possible = ", ".join(kind for kind in InputKind if clues.allows(kind))
+    if word not in FORMS:
+        raise UsageError(f"--input-kind: unknown kind {word!r}; {clues.name!r} can be {possible}")
+    if not clues.allows(kind := InputKind(word)):
+        form = f"{clues.dtype} with {clues.rank} axes"
+        raise InputError(f"--input-kind: {clues.name!r} is {form}, so it can only be {possible}")
+    return kind

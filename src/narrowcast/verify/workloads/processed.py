@@ -1,7 +1,7 @@
 """The workload of a model whose loader has its own tokenizer and processors."""
 
-import re
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -12,11 +12,9 @@ from narrowcast.errors import InputError
 from narrowcast.options import Checks
 from narrowcast.storage.pictures import in_rgb
 from narrowcast.verify.workloads import scenes, sound
-from narrowcast.verify.workloads.costs import output_bytes
+from narrowcast.verify.workloads.costs import Memory
 from narrowcast.verify.workloads.episodes import CannotRun, Episode, Feeds, Result, Step
-from narrowcast.verify.workloads.recording import RECORDED_BYTES
-from narrowcast.verify.workloads.samples import MEDIA, Given, Loose, Unsuited, find, passed_over
-from narrowcast.verify.workloads.surroundings import read_text
+from narrowcast.verify.workloads.samples import MEDIA, Given, Loose, find, suited, texts
 from narrowcast.verify.workloads.text import SPOKEN, WRITTEN
 
 type Content = str | Image.Image | sound.Sound | Loose
@@ -33,17 +31,16 @@ class Processor(Protocol):
 
 def record(processor: Processor, run: Run, checks: Checks) -> tuple[list[Episode], list[str]]:
     """An episode for each call on the user's samples, then on the built-in ones, and notes."""
-    calls, notes = _given(processor, checks)
-    episodes, size = [], 0
-    for sample, feeds in calls:
+    notes: list[str] = []
+    samples = find(checks.inputs, [processor.main_input], None, notes)
+    episodes, memory = [], Memory()
+    for sample, calls in suited(samples, partial(_calls, processor), checks, notes):
         try:
-            step = Step(feeds, run(feeds))
+            episodes += [
+                Episode("given", [memory.held(Step(feeds, run(feeds)))]) for feeds in calls
+            ]
         except CannotRun as error:
             raise CannotRun(f"on {sample.origin}, {error}") from None
-        episodes.append(Episode("given", [step]))
-        if (size := size + output_bytes(step.result)) > RECORDED_BYTES:
-            limit = f"the model's outputs pass the limit of {RECORDED_BYTES >> 30} GiB"
-            raise InputError(f"--inputs: {limit}; give fewer or shorter samples")
     failure = CannotRun(f"no samples are known for {processor.main_input!r}; give --inputs")
     for content in _built_in(processor.media):
         try:
@@ -56,26 +53,12 @@ def record(processor: Processor, run: Run, checks: Checks) -> tuple[list[Episode
     return episodes, notes
 
 
-def _given(processor: Processor, checks: Checks) -> tuple[list[tuple[Given, Feeds]], list[str]]:
-    samples, unknown = find(checks.inputs, [processor.main_input], None)
-    calls, refusals = [], []
-    for sample in samples:
-        for content in _contents(sample):
-            try:
-                calls += [(sample, feeds) for feeds in processor.feeds(content, given=True)]
-            except Unsuited as error:
-                refusals.append((sample, Unsuited(f"{sample.origin}: {error}")))
-                break
-            except InputError as error:
-                raise InputError(f"{sample.origin}: {error}") from None
-    taken = {id(sample.sample) for sample, _ in calls}
-    for sample, refusal in refusals:
-        if id(sample.sample) not in taken:
-            refusal.sample = sample.sample
-            raise refusal
-    notes = passed_over(unknown, "not a kind of file that narrowcast reads")
-    unused = [sample.origin for sample, _ in refusals]
-    return calls, notes + passed_over(unused, "the model runs on the other files")
+def _calls(processor: Processor, sample: Given) -> list[Feeds]:
+    contents = list(_contents(sample))
+    try:
+        return [feeds for content in contents for feeds in processor.feeds(content, given=True)]
+    except InputError as error:
+        raise type(error)(f"{sample.origin}: {error}") from None
 
 
 def _contents(sample: Given) -> Iterator[Content]:
@@ -87,11 +70,8 @@ def _contents(sample: Given) -> Iterator[Content]:
         clip = sound.read(path)
         count = -(-len(clip.samples) // (sound.LONGEST_CALL * clip.rate))
         yield from (sound.Sound(part, clip.rate) for part in np.array_split(clip.samples, count))
-    elif text := "\n".join(read_text(path).strip().splitlines()):
-        paragraphs = re.split(r"\n\s*\n", text)
-        yield from paragraphs if len(paragraphs) > 1 else text.splitlines()
     else:
-        raise InputError(f"{path}: holds no text, so it would verify nothing; give some")
+        yield from texts(path)
 
 
 def _built_in(media: Collection[str]) -> Iterator[Content]:

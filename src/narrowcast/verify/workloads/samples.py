@@ -1,5 +1,6 @@
 """The sample inputs that the user gives: finding them, and checking arrays against the model."""
 
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -13,24 +14,29 @@ from narrowcast.errors import InputError, MissingFileError, RangeError
 from narrowcast.numeric.arrays import cast
 from narrowcast.numeric.formats import BFLOAT16, BY_NAME
 from narrowcast.numeric.modes import Overflow
-from narrowcast.options import Sample
+from narrowcast.options import Checks, Sample
 from narrowcast.planning.weights import listed
+from narrowcast.storage.paths import exists
+from narrowcast.storage.sources import note
 from narrowcast.storage.tensor import Array
-from narrowcast.verify.workloads import pictures, sound
-from narrowcast.verify.workloads.episodes import Feeds, Input
+from narrowcast.verify.workloads.episodes import Feeds
+from narrowcast.verify.workloads.folder import read_text
+from narrowcast.verify.workloads.specs import InputSpec
 
 type Loose = Mapping[str, Any] | Array
 type OwnReader = Callable[[Path], Loose | None]  # reads a format's own kind of test data, if any
 DAMAGED = (ValueError, EOFError, MemoryError, NotImplementedError, zipfile.BadZipFile, zlib.error)
-MEDIA = {".txt": "text"} | dict.fromkeys(sound.SUFFIXES, "sound")
-MEDIA |= dict.fromkeys(pictures.SUFFIXES, "pictures")
+SUFFIXES = {
+    "text": ".txt",
+    "sound": ".wav .flac .ogg .oga .opus .mp3 .aif .aiff .au",
+    "pictures": ".jpg .jpeg .png .bmp .gif .tif .tiff .webp .ppm .pgm .avif",
+}
+MEDIA = {suffix: medium for medium, suffixes in SUFFIXES.items() for suffix in suffixes.split()}
 KINDS_OF_FILE = ".npz, .npy or .pb arrays, .txt, WAV, FLAC, Ogg or MP3 sound, or pictures"
 
 
 class Unsuited(InputError):
     """The model has no use for a sample. Another model of the same folder may have."""
-
-    sample: Sample | None = None  # as the user gave it
 
 
 class Given(Struct, frozen=True):
@@ -40,9 +46,9 @@ class Given(Struct, frozen=True):
 
 
 def find(
-    samples: Iterable[Sample], names: Collection[str], read_own: OwnReader | None
-) -> tuple[list[Given], list[Path]]:
-    """A sample for each file, mapping or array, and the other files of the folders."""
+    samples: Iterable[Sample], names: Collection[str], read_own: OwnReader | None, notes: list[str]
+) -> list[Given]:
+    """A sample for each file, mapping or array. The other files of a folder get a note."""
     given, unknown = [], []
     for sample in samples:
         if not isinstance(sample, Path):
@@ -52,15 +58,17 @@ def find(
         usable = [Given(path, content, sample) for path, content in found if content is not None]
         if not usable:
             raise InputError(f"{sample}: holds no sample inputs; give {KINDS_OF_FILE}")
+        note(path for path, content in found if content is not None)
         given += usable
         unknown += [path for path, content in found if content is None]
-    return given, unknown
+    notes += _passed_over(unknown, "not a kind of file that narrowcast reads")
+    return given
 
 
 def _read(
     path: Path, names: Collection[str], read_own: OwnReader | None, visited: set[Path]
 ) -> Iterator[tuple[Path, Loose | Path | None]]:
-    if not path.exists():
+    if not exists(path):
         raise MissingFileError(f"{path}: no such file or folder, for --inputs; check the path")
     if read_own and (own := read_own(path)) is not None:
         yield path, own
@@ -80,7 +88,48 @@ def _read(
                 yield member, None
 
 
-def passed_over(files: Sequence[object], why: str) -> list[str]:
+def suited[T](
+    samples: Sequence[Given], prepare: Callable[[Given], T], checks: Checks, notes: list[str]
+) -> Iterator[tuple[Given, T]]:
+    """Each sample that `prepare` does not find `Unsuited`, with what it makes of it."""
+    refusals: dict[int, Unsuited] = {}
+    taken: dict[int, bool] = {}  # for each thing that the user named: whether its arrays were
+    unused = []
+    for given in sorted(samples, key=lambda given: isinstance(given.content, Path)):
+        is_array, refusal = not isinstance(given.content, Path), None
+        # Arrays are prepared samples, so what lies beside them is their sources or notes.
+        if taken.get(id(given.sample)) and not is_array:
+            unused.append(given.origin)
+            continue
+        try:
+            made = prepare(given)
+        except Unsuited as error:
+            if is_array and not checks.on_sample:
+                raise
+            refusals.setdefault(id(given.sample), refusal := error)
+            unused.append(given.origin)
+        else:
+            taken[id(given.sample)] = is_array
+            yield given, made
+        if checks.on_sample:
+            checks.on_sample(given.sample, str(given.origin), refusal)
+    if not checks.on_sample:  # a folder of pictures or sound may hold labels too
+        for sample in (sample for sample in refusals if sample not in taken):
+            raise refusals[sample]
+        notes += _passed_over(unused, "the model runs on the other files")
+
+
+def texts(path: Path) -> list[str]:
+    """A sample for each paragraph or, in a file without blank lines, for each line."""
+    if not (content := "\n".join(read_text(path).strip().splitlines())):
+        raise InputError(
+            f"{path}: holds no text, so it would verify nothing; give a file with some"
+        )
+    paragraphs = re.split(r"\n\s*\n", content)
+    return [part.strip() for part in (paragraphs if paragraphs[1:] else content.splitlines())]
+
+
+def _passed_over(files: Sequence[object], why: str) -> list[str]:
     """The note on files of --inputs that were not run, if there are any."""
     return [f"Of --inputs, passed over {listed(list(map(str, files)))}: {why}."] if files else []
 
@@ -97,9 +146,9 @@ def _load(path: Path) -> Loose:
         raise InputError(f"{path}: not a readable .npy or .npz file; {advice}") from error
 
 
-def checked(sample: Given, inputs: Sequence[Input], optional: Collection[str] = ()) -> Feeds:
+def checked(sample: Given, inputs: Sequence[InputSpec], optional: Collection[str] = ()) -> Feeds:
     """The arrays by name, in the model's types."""
-    origin, given, names = sample.origin, sample.content, [one.name for one in inputs]
+    origin, given, names = sample.origin, sample.content, [spec.name for spec in inputs]
     needed = [name for name in names if name not in optional]
     arrays = given if isinstance(given, Mapping) else {"arr_0": given}
     if list(arrays) == ["arr_0"]:  # NumPy's name for an array that has none
@@ -115,12 +164,14 @@ def checked(sample: Given, inputs: Sequence[Input], optional: Collection[str] = 
             f"{origin}: holds {list(arrays)}, but the model's inputs are {needed}{advice}"
         )
     return {
-        one.name: _conformed(origin, arrays[one.name], one) for one in inputs if one.name in arrays
+        spec.name: _conformed(origin, arrays[spec.name], spec)
+        for spec in inputs
+        if spec.name in arrays
     }
 
 
-def _conformed(origin: object, values: Any, wanted: Input) -> Array:
-    subject, dims = f"{origin}: input {wanted.name!r}", wanted.dims
+def _conformed(origin: object, values: Any, wanted: InputSpec) -> Array:
+    subject = f"{origin}: input {wanted.name!r}"
     try:
         array = np.asarray(values)
     except ValueError as error:
@@ -131,14 +182,12 @@ def _conformed(origin: object, values: Any, wanted: Input) -> Array:
         array = array.view(
             BFLOAT16.dtype if array.itemsize == 2 else wanted.dtype if bytewide else "V1"
         )
-    if dims is not None:
-        pairs = zip(array.shape, dims, strict=False)
-        if array.ndim != len(dims) or any(isinstance(d, int) and d != n for n, d in pairs):
-            spelled = ", ".join(str(dim) or "?" for dim in dims)
-            raise Unsuited(
-                f"{subject} has shape {array.shape}, but the model takes ({spelled}); "
-                "save it in that shape"
-            )
+    if not wanted.accepts(array.shape):
+        spelled = ", ".join(str(dim) or "?" for dim in wanted.dims or ())
+        advice = "save it in that shape"
+        raise Unsuited(
+            f"{subject} has shape {array.shape}, but the model takes ({spelled}); {advice}"
+        )
     kinds = {_kind(array.dtype), _kind(wanted.dtype)}
     if len(kinds) > 1 and not (kinds == {"b", "i"} and np.isin(array, (0, 1)).all()):
         raise Unsuited(

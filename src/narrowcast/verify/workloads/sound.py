@@ -10,20 +10,10 @@ from msgspec import Struct
 from narrowcast.errors import InputError
 from narrowcast.storage.tensor import Array
 from narrowcast.verify.workloads import graph_hints
-from narrowcast.verify.workloads.episodes import Input
-from narrowcast.verify.workloads.interface import (
-    FREQUENCY_BINS,
-    MEL_BANDS,
-    InputKind,
-    Interface,
-    dims_of,
-    frequency_axis,
-    named,
-    time_axis,
-)
-from narrowcast.verify.workloads.surroundings import PREPROCESSOR, Surroundings
+from narrowcast.verify.workloads.folder import PREPROCESSOR, ModelFolder
+from narrowcast.verify.workloads.interface import Interface
+from narrowcast.verify.workloads.specs import AxisRole, InputKind, InputSpec
 
-SUFFIXES = frozenset({".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au"})
 SPEECH = Path(__file__).with_name("speech")
 SPEECH_RATE = 16_000
 LONGEST_FILE, LONGEST_CALL = 600, 30  # seconds
@@ -31,9 +21,6 @@ RATES = range(1000, 384_001)
 LONGEST_WINDOW = 1 << 14  # samples of a frame, and frames of a call
 MP3_RATE_RATIO, MP3_BYTES_A_SECOND = 20, 40_000  # at most: 160 to 8 kbit/s, and 320 kbit/s
 PCM = 32_768
-WHISPER_FRAMES = 3000
-SILERO_CHUNK = 576  # samples at 16 kHz, of which the first ninth repeats the chunk before
-KALDI_MODELS = "zipformer|conformer|lstm|wenet"  # as sherpa-onnx's metadata names them
 
 
 class Sound(Struct, frozen=True):
@@ -99,43 +86,38 @@ def speech(number: int, rate: int = SPEECH_RATE) -> Sound:
     return Sound(np.interp(times, np.arange(len(clip)), clip).astype(np.float32), rate)
 
 
-def stated_rate(near: Surroundings) -> int | None:
-    rate = near.number("sampling_rate", "sample_rate")
+def stated_rate(folder: ModelFolder) -> int | None:
+    rate = folder.number("sampling_rate", "sample_rate")
     return rate if rate in RATES else None
 
 
 class Preparation:
-    """How one input is made from sound. `missing` says what has had to be guessed."""
+    """How one input is made from sound. `missing` lists the settings that had to be guessed."""
 
-    def __init__(self, interface: Interface, one: Input, rate: int) -> None:
-        self.near, self.one, self.kind = interface.near, one, interface.kinds[one.name]
-        near, dims = self.near, dims_of(one)
-        stated = stated_rate(near)
-        self.rate = stated or (rate if interface.of(InputKind.RATE) else SPEECH_RATE)
-        self.extractor = str(near.setting("feature_extractor_type", "model_type") or "")
-        self.time = time_axis(one, self.kind)
-        self.bins = frequency_axis(one, MEL_BANDS if self.kind is InputKind.MEL else FREQUENCY_BINS)
-        self.bands = (
-            int(dims[self.bins]) if self.bins and self.kind is not InputKind.WAVEFORM else 0
-        )
-        self.hop, self.missing = (
-            1,
-            "" if stated or interface.of(InputKind.RATE) else "sampling_rate",
-        )
+    def __init__(self, interface: Interface, spec: InputSpec, rate: int = SPEECH_RATE) -> None:
+        self.folder, self.profile, self.spec = interface.folder, interface.profile, spec
+        stated = stated_rate(self.folder) or (rate if interface.of(InputKind.RATE) else None)
+        self.rate, self.missing = stated or SPEECH_RATE, [] if stated else ["sampling_rate"]
+        self.bins = None if spec.kind is InputKind.WAVEFORM else spec.axis(AxisRole.CHANNELS)
+        self.bands = 0 if self.bins is None else spec.axes[self.bins].size or 0
         self.transform: Callable[[Array], Array] = self._waveform
-        if self.kind is InputKind.SPECTRUM:
-            hop = near.number("hop_length", "hop_size", most=LONGEST_WINDOW)
+        self.hop, self.method = 1, ""
+        hop = self._setting("hop_length", "hop_size")
+        if spec.kind is InputKind.SPECTRUM:
             self.transform, self.hop = self._spectrum, hop or self.bands - 1
-            self.missing = " and ".join(filter(None, (self.missing, "hop_length" * (not hop))))
-        elif self.kind is InputKind.MEL:
-            whisper = named("whisper", self.extractor)
-            known = whisper or named(f"speech_?(2|to)_?text|^AST|{KALDI_MODELS}", self.extractor)
-            guess = not known and (
-                (self.bins == 1 and named("input_features", one.name)) or WHISPER_FRAMES in dims
-            )
-            self.transform = self._whisper if whisper or guess else self._kaldi
-            self.hop = near.number("hop_length", most=LONGEST_WINDOW) or self.rate // 100
-            self.missing = "" if known else "feature_extractor_type (Whisper, Speech2Text or AST)"
+            self.missing += [] if hop else ["hop_length"]
+        elif spec.kind is InputKind.MEL:
+            # Whisper has its bands before its frames, and Kaldi after. A stream has no mean yet.
+            kaldi = "kaldi" if interface.streams else "kaldi-standardized"
+            self.method = self.profile.mel or ("whisper" if self.bins == 1 else kaldi)
+            self.transform = self._whisper if self.method == "whisper" else self._kaldi
+            self.hop = hop or self.rate // 100
+            unknown = "feature_extractor_type (Whisper, Speech2Text or AST)"
+            self.missing = [] if self.profile.mel else [unknown]
+        # The frames to which the extractor pads or cuts any sound.
+        self.window = self._setting("nb_max_frames")
+        if self.method == "ast":
+            self.window = self._setting("max_length") or 1024
 
     def frames(self, samples: Array, count: int = 0) -> Array:
         """The features of the samples, which are first padded with silence or cut to `count`."""
@@ -146,28 +128,32 @@ class Preparation:
 
     def advance(self, chunk: int) -> int:
         """How far a stream moves on from one call to the next."""
-        overlaps = (
-            self.kind is InputKind.WAVEFORM and chunk * SPEECH_RATE == SILERO_CHUNK * self.rate
-        )
-        return chunk - overlaps * chunk // 9
+        usual = chunk * SPEECH_RATE == self.profile.chunk * self.rate
+        return chunk - usual * self.profile.overlap * self.rate // SPEECH_RATE
 
-    def given(self, sound: Sound, origin: object, chunk: int | None) -> list[Array]:
+    def synthetic(self, number: int, count: int) -> Array:
+        samples = speech(number, self.rate).samples
+        if number:  # only the first is followed by silence
+            samples = np.resize(samples, max(count * self.hop, len(samples)))
+        features = self.frames(samples, count)
+        if number == 2 and self.missing and not self.bands and np.abs(features).max() < 1:
+            return standardized(features)  # as wav2vec 2.0 and its kin take it
+        return features
+
+    def given(self, path: Path, chunk: int | None) -> list[Array]:
         """A user's sound, as the input of one call after another. A stream has a `chunk` size."""
         if self.missing:
-            lacking = self.near.lacking(f"{PREPROCESSOR}, with {self.missing},")
+            lacking = self.folder.lacking(f"{PREPROCESSOR}, with {' and '.join(self.missing)},")
             raise InputError(
-                f"{origin}: how the model wants sound prepared is not known: {lacking}, "
+                f"{path}: how the model wants sound prepared is not known: {lacking}, "
                 "or give arrays in a .npz file"
             )
-        samples, size = sound.at(self.rate, origin), dims_of(self.one)[self.time]
+        samples = read(path).at(self.rate, path)
         if chunk:
             features = self.frames(samples)
             starts = range(0, len(features), self.advance(chunk))
             return [self.arranged(_fitted(features[at : at + chunk], chunk)) for at in starts]
-        stated = self.near.number("nb_max_frames", most=LONGEST_WINDOW)
-        if named("^AST", self.extractor):
-            stated = self.near.number("max_length", most=LONGEST_WINDOW) or 1024
-        count = size if isinstance(size, int) else stated or 0
+        count = self.spec.axes[self.spec.time_axis].size or self.window
         span = count * self.hop or LONGEST_CALL * self.rate
         pieces = [samples[at : at + span] for at in range(0, len(samples), span)]
         if not count:  # pieces of equal length, so that none is too short to run
@@ -176,34 +162,35 @@ class Preparation:
 
     def arranged(self, features: Array) -> Array:
         """With the input's axes, and one row."""
-        dims = dims_of(self.one)
-        axes = [self.time, self.bins or 0, len(dims) - 1][: features.ndim]
-        features = features.reshape(features.shape + (1,) * (len(dims) - features.ndim))
-        features = np.moveaxis(features, range(len(axes)), axes)
-        sizes = list(zip(dims, map(int, features.shape), strict=True))
-        return np.broadcast_to(
-            features, [d if isinstance(d, int) and n == 1 else n for d, n in sizes]
-        )
+        axes = self.spec.axes
+        places = [self.spec.time_axis, self.bins or 0, len(axes) - 1][: features.ndim]
+        features = features.reshape(features.shape + (1,) * (len(axes) - features.ndim))
+        features = np.moveaxis(features, range(len(places)), places)
+        sizes = zip(axes, map(int, features.shape), strict=True)
+        return np.broadcast_to(features, [a.size if a.size and n == 1 else n for a, n in sizes])
+
+    def _setting(self, *keys: str) -> int:
+        return self.folder.number(*keys, most=LONGEST_WINDOW) or 0
 
     def _waveform(self, samples: Array) -> Array:
-        if self.near.preprocessor.get("do_normalize") is True:
+        if self.folder.preprocessor.get("do_normalize") is True:
             return standardized(samples)
-        if self.one.dtype.kind == "i":
+        if self.spec.dtype.kind in "iu":
             return np.asarray(np.rint(samples * PCM).clip(-PCM, PCM - 1))
-        return samples * (graph_hints.full_scale(self.one.value) or 1)
+        return samples * (graph_hints.full_scale(self.spec.value) or 1)
 
     def _spectrum(self, samples: Array) -> Array:
         size = 2 * self.bands - 2
-        window = _hann(size) ** (0.5 if named("sqrt", self.near.setting("window_type")) else 1)
+        window = _hann(size) ** (0.5 if "sqrt" in str(self.folder.setting("window_type")) else 1)
         spectrum = np.fft.rfft(
             _frames(np.pad(samples, size // 2, "reflect"), size, self.hop) * window
         )
-        if dims_of(self.one)[-1] == 2:
+        if self.spec.axes[-1].size == 2 and len(self.spec.axes) > 2:
             return np.stack([spectrum.real, spectrum.imag], -1)
         return np.abs(spectrum)
 
     def _whisper(self, samples: Array) -> Array:
-        size = self.near.number("n_fft", most=LONGEST_WINDOW) or 400
+        size = self._setting("n_fft") or 400
         frames = _frames(np.pad(samples, size // 2, "reflect"), size, self.hop)[:-1]
         # Slaney's scale is linear up to 1 kHz, which is 15 mels, and logarithmic from there.
         step = np.log(6.4) / 27
@@ -217,8 +204,7 @@ class Preparation:
 
     def _kaldi(self, samples: Array) -> Array:
         """Kaldi's filter bank, which most models but Whisper follow."""
-        size, ast = self.rate // 40, named("^AST", self.extractor)
-        plain = named(KALDI_MODELS, self.extractor) or (not self.extractor and self.one.name == "x")
+        size, ast, plain = self.rate // 40, self.method == "ast", self.method == "kaldi"
         frames = _frames(samples * (1 if ast or plain else PCM), size, self.hop)
         frames = frames - frames.mean(1, keepdims=True)
         frames = frames - 0.97 * np.hstack([frames[:, :1], frames[:, :-1]])
@@ -230,8 +216,8 @@ class Preparation:
         if not ast:
             return levels if plain else standardized(levels)
         # The Audio Spectrogram Transformer pads first, and then normalises by its stated figures.
-        levels = _fitted(levels, self.near.number("max_length", most=LONGEST_WINDOW) or 1024)
-        mean, deviation = map(self.near.preprocessor.get, ("mean", "std"))
+        levels = _fitted(levels, self.window)
+        mean, deviation = map(self.folder.preprocessor.get, ("mean", "std"))
         if isinstance(mean, float) and isinstance(deviation, float):
             return np.asarray((levels - mean) / (2 * deviation))
         return levels

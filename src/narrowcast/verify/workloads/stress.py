@@ -10,16 +10,9 @@ import numpy as np
 from narrowcast.ir.graph import Graph, Node, Role
 from narrowcast.ir.traversal import CARRIERS, NORMALIZERS, downstream, made_by, upstream
 from narrowcast.verify.workloads import pictures
-from narrowcast.verify.workloads.episodes import (
-    CannotRun,
-    Episode,
-    Feeds,
-    Input,
-    Original,
-    Result,
-    Step,
-)
-from narrowcast.verify.workloads.interface import InputKind, Interface, is_foreign
+from narrowcast.verify.workloads.episodes import CannotRun, Episode, Feeds, Original, Result, Step
+from narrowcast.verify.workloads.interface import Interface
+from narrowcast.verify.workloads.specs import AxisRole, InputKind, InputSpec
 
 GAINS = (4, 1 / 16)
 ALLOWANCE = 3  # times the tolerance
@@ -86,21 +79,16 @@ class Stress(NamedTuple):
     growth: Growth | None
 
 
-def stress(model: Original, episodes: Sequence[Episode]) -> Stress:
+def stress(model: Original, interface: Interface, episodes: Sequence[Episode]) -> Stress:
     """Whatever the model refuses, or answers with NaN, is past its own limits and left out."""
-    interface = Interface(model)
     # What another model has made has that model's level and length.
-    inputs = [
-        one
-        for one in model.inputs
-        if interface.kinds[one.name] not in (InputKind.STATE, InputKind.ENCODED)
-        and not is_foreign(one)
-    ]
+    own = (s for s in interface.specs if s.kind not in (InputKind.STATE, InputKind.ENCODED))
+    axes = {s.name: found for s in own if not s.of_encoder and (found := _stretchable(s))}
     # A synthetic call, so that the user's samples take no evidence away.
     base = min(episodes, key=lambda e: (e.origin == "given", e.steps[0].result.work)).steps[0]
     steps, growth = [], None
     with suppress(CannotRun):
-        base, long, growth = _stretched(model, inputs, base)
+        base, long, growth = _stretched(model, axes, base)
         steps.append(long)
     given = [episode.steps[0] for episode in episodes if episode.origin == "given"]
     signals = _signals(interface)
@@ -127,15 +115,18 @@ def _signals(interface: Interface) -> list[str]:
     """The inputs whose level is up to the caller."""
     found = interface.of(InputKind.WAVEFORM, InputKind.SPECTRUM)
     found += [] if interface.reads_text else interface.of(InputKind.FEATURES)
-    found += [
-        one for one in interface.of(InputKind.PICTURE) if not pictures.is_known(one, interface.near)
-    ]
-    return [one.name for one in found if one.dtype.kind == "f"]
+    for spec in interface.of(InputKind.PICTURE):
+        found += [] if pictures.Preparation(spec, interface.picture_settings).is_known else [spec]
+    return [spec.name for spec in found if spec.dtype.kind == "f"]
 
 
-def _stretched(model: Original, inputs: Sequence[Input], base: Step) -> tuple[Step, Step, Growth]:
+def _stretchable(spec: InputSpec) -> list[int]:
+    varying = (i for i, axis in enumerate(spec.axes) if axis.size is None and spec.dims)
+    return [i for i in varying if spec.axes[i].role is not AxisRole.BATCH]
+
+
+def _stretched(model: Original, axes: Axes, base: Step) -> tuple[Step, Step, Growth]:
     """A call that is cheap enough, a long copy of it, and how values grow from one to the other."""
-    axes = {one.name: dynamic for one in inputs if (dynamic := _dynamic_axes(one))}
     if not axes:
         raise CannotRun("no axis is dynamic")
     lead = max(axes, key=lambda name: (base.feeds[name].dtype.kind == "f", base.feeds[name].size))
@@ -167,18 +158,6 @@ def _stretched(model: Original, inputs: Sequence[Input], base: Step) -> tuple[St
         while 0 < extent(long) < longest and affordable(long.result, 2 * STRETCH, CHEAP_WORK):
             long = _run(model, _resized(long.feeds, axes, factor))
     return short, long, growth
-
-
-def _dynamic_axes(one: Input) -> list[int]:
-    dynamic = (
-        (axis, dim.lower()) for axis, dim in enumerate(one.dims or ()) if isinstance(dim, str)
-    )
-    return [
-        axis
-        for axis, dim in dynamic
-        if "batch" not in dim and "chan" not in dim
-        if axis or any(word in dim for word in ("seq", "time", "len", "token", "frame", "sample"))
-    ]
 
 
 def _resized(feeds: Feeds, axes: Axes, factor: float) -> Feeds:

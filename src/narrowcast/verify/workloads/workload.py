@@ -2,13 +2,15 @@
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from narrowcast.ir.graph import Graph
 from narrowcast.options import Checks
 from narrowcast.planning.analysis import Range
 from narrowcast.storage.progress import Progress
 from narrowcast.verify.workloads.episodes import CannotRun, Episode, Original, holds_floats
-from narrowcast.verify.workloads.recording import record
+from narrowcast.verify.workloads.interface import Interface
+from narrowcast.verify.workloads.recording import Recorder
 from narrowcast.verify.workloads.stress import Growth, stress
 
 # How many times larger a value may get on other inputs than it was on these.
@@ -19,6 +21,7 @@ class Workload(Struct, frozen=True):
     episodes: list[Episode]
     growth: Growth | None = None
     notes: list[str] = []  # for the user, such as which of their files were not run
+    interface: Interface | None = None  # None if the loader prepares the inputs itself
 
     @property
     def given(self) -> bool:
@@ -61,15 +64,23 @@ class Workload(Struct, frozen=True):
 
 
 def gather(model: Original, checks: Checks, progress: Progress, *, beyond: bool = True) -> Workload:
-    """Raises `CannotRun` if runs show nothing. `beyond` adds inputs to the user's own."""
-    episodes, notes = record(model, checks, progress, beyond=beyond)
-    workload = Workload(episodes)
+    """The episodes of the user's samples, and then synthetic ones: beside those only if `beyond`.
+
+    Raises `CannotRun` if runs show nothing.
+    """
+    recorder = Recorder(model, checks, progress)
+    episodes = recorder.episodes(beyond=beyond)
+    damaged = dict.fromkeys(recorder.interface.folder.damaged)
+    notes = recorder.notes + [
+        f"{path} cannot be read, so inputs were made without it." for path in damaged
+    ]
+    workload = Workload(episodes, None, notes, recorder.interface)
     results = (step.result for episode in workload.binding for step in episode.steps)
     outputs = (output for result in results for output in result.outputs.values())
     if all(holds_floats(output) and np.isnan(output).all() for output in outputs):
-        inputs = "given" if checks.inputs else "synthetic"
+        inputs = "given" if workload.given else "synthetic"
         raise CannotRun(f"it gives nothing but NaN or empty outputs on the {inputs} inputs")
     if not beyond:
-        return Workload(workload.binding, notes=notes)
-    more = stress(model, episodes)
-    return Workload([*episodes, *more.episodes], more.growth, notes)
+        return replace(workload, episodes=workload.binding)
+    more = stress(model, recorder.interface, episodes)
+    return replace(workload, episodes=[*episodes, *more.episodes], growth=more.growth)

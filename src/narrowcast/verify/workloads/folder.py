@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from narrowcast.errors import InputError
+from narrowcast.storage.names import variant_of, without_variant
+from narrowcast.storage.sources import note
 
 PREPROCESSOR = "preprocessor_config.json"
 # The first file that has a setting decides. `{}` is the model's own file name, as Piper has it.
@@ -16,8 +18,8 @@ SETTINGS += ["genai_config.json", "config.json", "tokenizer_config.json"]
 # Settings are also looked up in these groups.
 GROUPS = ("model", "decoder", "text_config", "audio", "inference")
 PROCESSORS = ("image_processor", "feature_extractor", "audio_processor")
+TYPES = ("image_processor_type", "feature_extractor_type", "model_type")
 LARGEST_FILE = 1 << 27  # bytes
-QUANTIZED = re.compile(r"[._-](quant\w*|u?int\d|q\d\w*|b?fp?16|bnb4)\b")
 
 
 def read_text(path: Path) -> str:
@@ -26,6 +28,7 @@ def read_text(path: Path) -> str:
         raise InputError(
             f"{path}: past the limit of {LARGEST_FILE >> 20} MiB for a text file; give a part of it"
         )
+    note([path])
     data = path.read_bytes()
     try:
         return data.decode(json.detect_encoding(data))
@@ -33,7 +36,7 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}: not UTF-8 text (at byte {error.args[2]}); save it so") from None
 
 
-class Surroundings:
+class ModelFolder:
     """A damaged file counts as absent, since synthetic inputs can do without it."""
 
     def __init__(self, model: Path | None, metadata: Mapping[str, str]) -> None:
@@ -69,15 +72,25 @@ class Surroundings:
         return self.table(PREPROCESSOR) or next(parts, {})
 
     def setting(self, *keys: str) -> Any:
-        found = (table.get(key) for key in keys for table in self._tables)
+        found = (table.get(key) for key in keys for _, table in self._tables)
         return next((value for value in found if value is not None), None)
 
     def number(self, *keys: str, most: float = 1 << 24) -> int | None:
         """The first of the settings that is a whole number in range. Metadata spells them out."""
-        spelled = (str(table.get(key)) for key in keys for table in self._tables)
-        return next(
-            (int(s) for s in spelled if re.fullmatch(r"\d{1,9}", s) and int(s) <= most), None
+        spelled = (
+            str(table.get(key)).removesuffix(".0") for key in keys for _, table in self._tables
         )
+        numbers = (int(text) for text in spelled if re.fullmatch(r"\d{1,9}", text))
+        return next((number for number in numbers if number <= most), None)
+
+    def file_of(self, *keys: str) -> str:
+        """The name of the file that has one of the settings. Empty if none has."""
+        return next((name for key in keys for name, table in self._tables if key in table), "")
+
+    @property
+    def types(self) -> list[str]:
+        """What the settings call the processor, the model and its parts."""
+        return [str(table[key]) for key in TYPES for _, table in self._tables if table.get(key)]
 
     def sibling(self, own: str, other: str, but: str = "/") -> Path | None:
         """The model whose name has `other` where this one's has `own`, or else has it anywhere.
@@ -92,10 +105,10 @@ class Surroundings:
         ]
         if other == "encoder" and not found:  # diffusers has a folder for each model
             found = list(self.model.parent.parent.glob(f"text_encoder/*{suffix}"))
-        twin = re.sub(own, other, QUANTIZED.sub("", name))
+        twin = re.sub(own, other, without_variant(name))
 
         def distance(path: Path) -> tuple[bool, bool, int, str]:
-            return path.name != twin, bool(QUANTIZED.search(path.name)), len(path.name), path.name
+            return path.name != twin, bool(variant_of(path.name)), len(path.name), path.name
 
         return min(
             (p for p in found if p != self.model and p.is_file()), key=distance, default=None
@@ -122,11 +135,12 @@ class Surroundings:
             yield from sorted(folder.glob(pattern))
 
     @cached_property
-    def _tables(self) -> list[Mapping[str, Any]]:
-        tables: list[Mapping[str, Any]] = [self.metadata, self.preprocessor]
+    def _tables(self) -> list[tuple[str, Mapping[str, Any]]]:
+        """Each with the name of its file."""
+        tables = [("the model's metadata", self.metadata), (PREPROCESSOR, self.preprocessor)]
         for pattern in SETTINGS:
-            level = [self.table(pattern)]
+            level, name = [self.table(pattern)], pattern.format(self.model and self.model.name)
             for _ in range(3):
-                tables += level
+                tables += [(name, table) for table in level]
                 level = [t[key] for t in level for key in GROUPS if isinstance(t.get(key), dict)]
         return tables
