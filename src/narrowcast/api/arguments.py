@@ -1,7 +1,8 @@
 """The public functions' loose arguments, as checked values."""
 
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,15 @@ type Names = str | Iterable[str] | None
 type Inputs = PathLike | Sample | Iterable[PathLike | Sample] | None
 type Tolerance = float | Mapping[str, float] | None  # by output; the key "*" stands for all others
 type Measures = Measure | Mapping[str, str] | None  # the user's own, or kinds by output
+type InputKinds = Mapping[str, str] | None
+type InputShapes = Mapping[str, str | Sequence[int | str | None]] | None  # such as "1,3,H,W"
 type Libraries = PathLike | Iterable[PathLike] | None
 
 # How the command spells the options whose fields have other names.
 FLAGS = {
     "executor": "--scheduler",
+    "input_kinds": "--input-kind",
+    "input_shapes": "--input-shape",
     "libraries": "--custom-ops",
     "measure": "measure=",
     "output_kinds": "--measure",
@@ -63,6 +68,32 @@ def checks(
         libraries=tuple(path_of(library, "custom_ops") for library in several(libraries)),
         **more,
     )
+
+
+def input_words(kinds: InputKinds, shapes: InputShapes) -> dict[str, Any]:
+    """The fields of `Checks` for what the user says of a model's inputs."""
+    for keyword, given, example in (("kind", kinds, "picture"), ("shape", shapes, "1,3,H,W")):
+        if not isinstance(given, Mapping | None):
+            raise UsageError(f'input_{keyword}= takes a mapping, as in {{"x": "{example}"}}')
+    return {
+        "input_kinds": {name: str(kind).strip().lower() for name, kind in (kinds or {}).items()},
+        "input_shapes": {name: _dims(shape) for name, shape in (shapes or {}).items()},
+    }
+
+
+def _dims(shape: object) -> tuple[int | str, ...]:
+    """Other tools spell a size that varies as None, -1 or ?, and put a shape in brackets."""
+    if isinstance(shape, str):
+        shape = re.findall(r"[^\s,()\[\]]+", re.sub(r"(?<=\d)x|x(?=\d)", ",", shape))
+    dims: list[int | str] = []
+    for text in map(str, several(shape)):
+        if text in ("None", "-1", "?"):
+            dims.append("")
+        elif text.isidentifier() or re.fullmatch(r"[0-9]{1,12}", text):
+            dims.append(text if text.isidentifier() else int(text))
+        else:
+            raise UsageError(f"--input-shape: {text!r} is neither a size nor a word, as in 1,3,H,W")
+    return tuple(dims)
 
 
 def device_named(name: str) -> str:

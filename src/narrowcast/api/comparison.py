@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from narrowcast.api.arguments import (
+    InputKinds,
     Inputs,
+    InputShapes,
     Libraries,
     Measures,
     PathLike,
     Tolerance,
     checks,
     device_named,
+    input_words,
     refuse_foreign,
     source_of,
     tensor_options,
@@ -38,6 +41,8 @@ def compare(
     b: PathLike | onnx.ModelProto | Mapping[Any, Any],
     *,
     inputs: Inputs = None,
+    input_kind: InputKinds = None,
+    input_shape: InputShapes = None,
     tolerance: Tolerance = None,
     measure: Measures = None,
     device: str = "cuda",
@@ -57,7 +62,14 @@ def compare(
     """
     options = Options(
         policy=Policy(device=device_named(device)),
-        checks=checks(inputs, tolerance, measure, custom_ops, provider=provider),
+        checks=checks(
+            inputs,
+            tolerance,
+            measure,
+            custom_ops,
+            provider=provider,
+            **input_words(input_kind, input_shape),
+        ),
         tensors=tensor_options(dtype, shape),
         progress=progress,
     )

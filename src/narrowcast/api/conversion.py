@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from narrowcast.api.arguments import (
+    InputKinds,
     Inputs,
+    InputShapes,
     Libraries,
     Measures,
     Names,
@@ -16,6 +18,7 @@ from narrowcast.api.arguments import (
     Tolerance,
     checks,
     device_named,
+    input_words,
     is_remote,
     path_of,
     refuse_foreign,
@@ -70,6 +73,8 @@ def convert(
     dequantize: bool = False,
     device: str = "cuda",
     inputs: Inputs = None,
+    input_kind: InputKinds = None,
+    input_shape: InputShapes = None,
     tolerance: Tolerance = None,
     measure: Measures = None,
     provider: str | None = None,
@@ -130,7 +135,15 @@ def convert(
         )
         options = Options(
             policy=policy,
-            checks=checks(inputs, tolerance, measure, custom_ops, verify=verify, provider=provider),
+            checks=checks(
+                inputs,
+                tolerance,
+                measure,
+                custom_ops,
+                verify=verify,
+                provider=provider,
+                **input_words(input_kind, input_shape),
+            ),
             tensors=tensor_options(
                 dtype, shape, layout=layout, executor=executor, safetensors=safetensors
             ),

@@ -11,6 +11,7 @@ from narrowcast.api.folder_conversion import CHECKPOINT, FolderConversion
 from narrowcast.api.part_options import PartOptions, names_of
 from narrowcast.errors import ResultError, UsageError
 from narrowcast.formats import checkpoints
+from narrowcast.inspection import Guess
 from narrowcast.numeric.formats import HALVES
 from narrowcast.options import Checks, Options
 from narrowcast.results import Comparison, Difference, Report
@@ -47,6 +48,18 @@ def tensors(source: Path, options: Options) -> list[Tensor]:
         for tensor in onnx.tensors(source / part.name, options)
     ]
     return found + (checkpoints.tensors(source, options) if folder.shards else [])
+
+
+def guesses(source: Path, options: Options) -> list[Guess]:
+    from narrowcast.formats import onnx
+
+    parts = Folder(source).parts
+    part_options = PartOptions(options, [names_of(part) for part in parts])
+    return [
+        replace(guess, name=f"{part.name}/{guess.name}")
+        for part in parts
+        for guess in onnx.guesses(source / part.name, part_options.of(str(part.name)))
+    ]
 
 
 def files(source: Path) -> list[Path]:

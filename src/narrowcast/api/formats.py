@@ -38,7 +38,7 @@ class Handler(Struct, frozen=True):
 
 
 RUN_OPTIONS = frozenset({"inputs", "tolerance", "tolerances", "measure", "output_kinds"})
-GRAPH_OPTIONS = RUN_OPTIONS | {"io", "keep_op", "plan"}
+GRAPH_OPTIONS = RUN_OPTIONS | {"io", "keep_op", "plan", "input_kinds", "input_shapes"}
 ONNX_OPTIONS = GRAPH_OPTIONS | {"device", "provider", "libraries", "opset"}
 ONNX = Handler("ONNX models", "formats.onnx", (".onnx",), ONNX_OPTIONS)
 FOLDER = Handler(

@@ -5,15 +5,25 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from narrowcast.api.arguments import PathLike, refuse_foreign, several, source_of, tensor_options
+from narrowcast.api.arguments import (
+    InputKinds,
+    InputShapes,
+    PathLike,
+    input_words,
+    refuse_foreign,
+    several,
+    source_of,
+    tensor_options,
+)
 from narrowcast.api.formats import TENSORS, handler_of, tensors_of
 from narrowcast.api.reporting import ReportFile
+from narrowcast.formats import RunnableFormat
 from narrowcast.inspection import Inspection, TensorFacts, TypeShare
 from narrowcast.numeric.formats import format_of
 from narrowcast.numeric.stats import RoundingStats, count_exponents, measure_segments
-from narrowcast.options import Options, Policy, parse_targets
+from narrowcast.options import Checks, Options, Policy, parse_targets
 from narrowcast.planning.representability import why_unrepresentable
 from narrowcast.storage.parts import MANY_PARTS, joined, neighbours
 from narrowcast.storage.paths import file_errors
@@ -29,6 +39,8 @@ def inspect(
     src: PathLike | Mapping[Any, Any],
     *,
     to: object = "float16",
+    input_kind: InputKinds = None,
+    input_shape: InputShapes = None,
     dtype: object = None,
     shape: Sequence[int] | None = None,
     report: PathLike | None = None,
@@ -38,12 +50,13 @@ def inspect(
     """List a file's stored tensors, the worst first, with how each would fit the type `to`.
 
     Values are read once, in bounded memory. The model is not run, so `convert` may keep more
-    tensors wide than have a problem here.
+    tensors wide than have a problem here. `guesses` says what a model's inputs are taken for.
     """
     source = src if isinstance(src, Mapping) else source_of(src, "src")
     path = source if isinstance(source, Path) else None
     options = Options(
         policy=Policy(targets=parse_targets(several(to))),
+        checks=Checks(**input_words(input_kind, input_shape)),
         tensors=tensor_options(dtype, shape),
         progress=progress,
     )
@@ -52,6 +65,9 @@ def inspect(
         refuse_foreign(options, handler)
         files = handler.module.files(path) if path else []
         report_file = ReportFile.at(report, [path, *files] if path else [], overwrite)
+        guesses = []
+        if path and "input_kinds" in handler.options:
+            guesses = cast(RunnableFormat, handler.module).guesses(path, options)
         facts = list(_facts_of_all(tensors_of(source, handler, options), options))
         result = Inspection(
             path,
@@ -61,6 +77,7 @@ def inspect(
             sum(map(_bytes_after, facts)),
             _shares(facts),
             sorted(facts, key=_badness, reverse=True),
+            guesses,
         )
         report_file.write(result)
     return result

@@ -24,6 +24,8 @@ OVERRIDES = {
 CHECKS = {
     "tolerances": ("--tolerance", "outputs"),
     "output_kinds": ("--measure", "outputs"),
+    "input_kinds": ("--input-kind", "inputs"),
+    "input_shapes": ("--input-shape", "inputs"),
 }
 
 

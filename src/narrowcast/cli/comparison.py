@@ -13,6 +13,8 @@ from narrowcast.cli.progress import progress_line
 @click.argument("a")
 @click.argument("b")
 @shared.inputs_option
+@shared.input_kind_option
+@shared.input_shape_option
 @shared.tolerance_option
 @shared.measure_option
 @shared.device_option

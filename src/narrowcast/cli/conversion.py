@@ -37,6 +37,8 @@ def _choice(*choices: str) -> click.Choice[str]:
 @click.option("--dequantize", is_flag=True, help="Turn a checkpoint's scaled weights into --to.")
 @shared.device_option
 @shared.inputs_option
+@shared.input_kind_option
+@shared.input_shape_option
 @shared.tolerance_option
 @shared.measure_option
 @shared.provider_option

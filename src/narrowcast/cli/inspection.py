@@ -20,12 +20,14 @@ from narrowcast.cli.progress import progress_line
 )
 @click.option("--all", "everything", is_flag=True, help="List every tensor, not only the worst.")
 @click.option("--json", "as_json", is_flag=True, help="Print everything as JSON.")
+@shared.input_kind_option
+@shared.input_shape_option
 @shared.dtype_option
 @shared.shape_option
 @shared.report_option
 @shared.overwrite_option
 def inspect_command(everything: bool, as_json: bool, **arguments: Any) -> None:
-    """Show the types and ranges of tensors, and what would not fit."""
+    """Show the types and ranges of tensors, what would not fit, and what inputs are taken for."""
     from narrowcast.api.inspection import inspect
     from narrowcast.report.document import document
     from narrowcast.report.inspection import text

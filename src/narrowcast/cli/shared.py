@@ -15,9 +15,9 @@ def _tolerance(text: str) -> tuple[str, float]:
         raise ValueError(f"{text!r} is neither a number nor OUTPUT=NUMBER") from None
 
 
-def _output_kind(text: str) -> tuple[str, str]:
-    output, _, kind = text.rpartition("=")
-    return output or "*", kind
+def _named(text: str) -> tuple[str, str]:
+    name, _, value = text.rpartition("=")
+    return name or "*", value
 
 
 inputs_option = click.option(
@@ -25,6 +25,22 @@ inputs_option = click.option(
     metavar="FILE",
     multiple=True,
     help="Samples: text, sound, pictures, .npz, .npy, .pb, or a folder of those. Repeatable.",
+)
+input_kind_option = click.option(
+    "--input-kind",
+    type=_named,
+    metavar="INPUT=KIND",
+    multiple=True,
+    callback=lambda _context, _option, pairs: dict(pairs),
+    help="Say what an input is, such as tokens, picture or state; `inspect` shows the guesses.",
+)
+input_shape_option = click.option(
+    "--input-shape",
+    type=_named,
+    metavar="INPUT=1,3,H,W",
+    multiple=True,
+    callback=lambda _context, _option, pairs: dict(pairs),
+    help="The sizes to make an input up in. A word stands for one that may vary.",
 )
 tolerance_option = click.option(
     "--tolerance",
@@ -36,7 +52,7 @@ tolerance_option = click.option(
 )
 measure_option = click.option(
     "--measure",
-    type=_output_kind,
+    type=_named,
     metavar="OUTPUT=KIND",
     multiple=True,
     callback=lambda _context, _option, pairs: dict(pairs) or None,

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
+    from narrowcast.inspection import Guess
     from narrowcast.options import Options
     from narrowcast.results import Report
     from narrowcast.storage.tensor import Tensor
@@ -18,3 +19,8 @@ class FormatModule(Protocol):
 
     def files(self, source: Path) -> list[Path]:
         """Every file that belongs to the source, so that no output replaces one."""
+
+
+class RunnableFormat(FormatModule, Protocol):
+    def guesses(self, source: Path, options: Options) -> list[Guess]:
+        """What the model's inputs are taken for, for `inspect`."""

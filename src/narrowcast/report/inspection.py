@@ -1,5 +1,7 @@
 """An inspection as text for the terminal."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
@@ -58,12 +60,13 @@ def _folded(tensors: list[TensorFacts]) -> list[list[TensorFacts]]:
 
 def _guess_rows(guesses: list[Guess], everything: bool) -> Iterator[tuple[str, ...]]:
     """A decoder has the same state in every layer, which would fill the list."""
-    for _, group in groupby(guesses, attrgetter("side", "kind", "shape", "source")):
-        names = [(guess := member).name for member in group]
-        if len(names) > 2 and not everything:
-            names = [f"{names[0]} and {len(names) - 1:,} like it"]
-        for name in names:
-            yield guess.side, guess.kind, axes(guess), guess.source, name
+    groups: dict[object, list[Guess]] = defaultdict(list)
+    for guess in guesses:
+        name = guess.name if everything else re.sub(r"\d+", "0", guess.name)
+        groups[name, guess.side, guess.kind, guess.shape, guess.source].append(guess)
+    for guess, *others in groups.values():
+        name = f"{guess.name} and {len(others):,} like it" if others else guess.name
+        yield guess.side, guess.kind, axes(guess), guess.source, name
 
 
 def axes(guess: Guess) -> str:

@@ -101,7 +101,7 @@ def test_a_label_that_every_axis_has_binds_none():
 
 
 def test_stated_state_is_fed_back_and_other_kinds_are_not():
-    body = "a = MatMul(x, W) b = MatMul(u, W) s = Add(a, b) c = MatMul(s, W) v = MatMul(c, W)"
+    body = "s = Add(x, u) a = MatMul(s, W) b = MatMul(a, W) c = MatMul(b, W) v = MatMul(c, W)"
     model = dense(body, "float[1,32] c, float[1,32] v", "float[1,32] x, float[1,32] u")
     assert len(episodes(model)[0]) == 1
     assert episodes(model, input_kinds={"u": "state"})[0][1].fed_back == {"u": (0, "v")}
@@ -110,8 +110,9 @@ def test_stated_state_is_fed_back_and_other_kinds_are_not():
 
 def test_state_that_the_model_expands_starts_as_one_zero():
     picture, state = "float[b,3,h,w]", "float[b,c,h,w]"
-    model = build(f"""g ({picture} x, {state} r) => ({picture} y, {state} s)
-        {{ shape = Shape(x) old = Expand(r, shape) s = Add(old, x) y = Tanh(s) }}""")
+    model = build(f"""g ({picture} x, {state} r) => (float y, {state} s)
+        {{ shape = Shape(x) old = Expand(r, shape) s = Add(old, x)
+        y = ReduceMax <keepdims = 0> (s) }}""")
     first, second, *_ = episodes(model)[0]
     assert first.feeds["r"].tolist() == [[[[0]]]] and second.fed_back == {"r": (0, "s")}
 

@@ -8,11 +8,12 @@ from narrowcast.formats.onnx.conversion import convert
 from narrowcast.formats.onnx.files.model import FORMATS, named_tensors, stored_names
 from narrowcast.formats.onnx.files.reader import read
 from narrowcast.formats.onnx.importer.inference import kind_of
+from narrowcast.inspection import Guess
 from narrowcast.numeric.formats import Format
 from narrowcast.options import Options
 from narrowcast.storage.tensor import Tensor
 
-__all__ = ["convert", "files", "first_input", "tensors"]
+__all__ = ["convert", "files", "first_input", "guesses", "tensors"]
 
 # onnxruntime is imported later. Unless told not to, it then records usage data for its makers.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -25,6 +26,13 @@ def tensors(source: Path, options: Options) -> list[Tensor]:
 
 def files(source: Path) -> list[Path]:
     return read(source).files
+
+
+def guesses(source: Path, options: Options) -> list[Guess]:
+    from narrowcast.formats.onnx.runner.runner import open_runner
+    from narrowcast.verify.workloads.interface import guesses_for
+
+    return guesses_for(lambda: open_runner(source, options), options.checks)
 
 
 def first_input(source: Path) -> tuple[Format, tuple[int | None, ...]]:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from narrowcast.formats.tosa.model import read
+from narrowcast.inspection import Guess
 from narrowcast.options import Options
 from narrowcast.results import Report
 from narrowcast.storage.tensor import Tensor
@@ -16,6 +17,17 @@ def convert(source: Path, destination: Path, options: Options) -> Report:
 
 def tensors(source: Path, options: Options) -> list[Tensor]:
     return read(source).constants()
+
+
+def guesses(source: Path, options: Options) -> list[Guess]:
+    from narrowcast.formats.tosa.importer import Description
+    from narrowcast.formats.tosa.runner import TosaRunner
+    from narrowcast.verify.workloads.interface import guesses_for
+
+    # Nothing is run, so the reference model and a folder for it are not needed.
+    return guesses_for(
+        lambda: TosaRunner(Description(read(source), options), "", Path(), True), options.checks
+    )
 
 
 def files(source: Path) -> list[Path]:

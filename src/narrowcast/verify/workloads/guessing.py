@@ -93,7 +93,8 @@ def is_decoders(spec: InputSpec) -> bool:
 def subject_of(name: str, dims: Dims, specs: Sequence[InputSpec]) -> InputSpec | None:
     """The input that a mask, a length or positions describe. `specs` has text first."""
     if named(ENCODER, name):
-        return next((spec for spec in specs if spec.of_encoder), None)
+        theirs = (spec for spec in specs if spec.kind in (*DATA, InputKind.STATE))
+        return next((spec for spec in theirs if spec.of_encoder), None)
     data = [spec for spec in specs if spec.kind in DATA]
     alike = [spec for spec in data if spec.name.split("_")[0] == name.split("_")[0]]
     alike += [spec for spec in data if any(a.label and a.label in dims[1:] for a in spec.axes)]

@@ -96,7 +96,9 @@ def shapes(interface: Interface, sizes: Sizes, known: Mapping[str, Shape]) -> Sh
                 batches.append(size // axis.times)
     labelled.pop("", None)
     # Data come first and state next, as what follows takes its sizes from them.
-    for spec in sorted(interface.specs, key=lambda s: (s.kind not in DATA, not s.fed_from)):
+    for spec in sorted(
+        interface.specs, key=lambda s: (s.kind not in DATA, s.kind is not InputKind.STATE)
+    ):
         if spec.name in known:
             continue
         by_role = asdict(sizes)

@@ -151,7 +151,7 @@ def _stretched(model: Original, axes: Axes, base: Step) -> tuple[Step, Step, Gro
     long = _run(model, _resized(short.feeds, axes, factor))
     is_sound = not planar and base.feeds[lead].dtype.kind == "f" and extent(base) > TOKENS / 4
     longest = PIXELS if planar else SAMPLES if is_sound else TOKENS
-    usual = None if planar or extent(base) >= USUAL_TOKENS else USUAL_TOKENS / extent(long)
+    usual = None if planar or extent(base) >= USUAL_TOKENS else USUAL_TOKENS / max(extent(long), 1)
     growth = Growth(short.result, long.result, max(longest / max(extent(long), 1), 1), usual)
     # A small model can really be run that long, which also shows errors that are not overflows.
     with suppress(CannotRun):
