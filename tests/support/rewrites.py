@@ -45,8 +45,10 @@ def measured(proto, feeds):
 def rewritten(proto, feeds=None, **settings):
     """The float32 model after the rewrites, and all that `rewrite` returns."""
     policy = policy_of(**settings)
-    result = rewrite(described(proto, policy), policy, measured(proto, feeds) if feeds else {})
-    model = result.description.model.copy()
+    original = described(proto, policy)
+    known = {original.graph: original}
+    result = rewrite(original, policy, known, measured(proto, feeds) if feeds else {})
+    model = known[result.graph].model.copy()
     functions.merge(model)
     after = writer.to_proto(model)
     onnx.checker.check_model(after, full_check=True)
@@ -65,9 +67,9 @@ def pins(proto, feeds=None, rewrites=False, **settings):
     """The kind of reason for each node that stays wide, by the name of its result."""
     policy = policy_of(**settings)
     description, ranges = described(proto, policy), measured(proto, feeds) if feeds else {}
-    if rewrites:
-        description, _, ranges, _ = rewrite(description, policy, ranges)
     graph = description.graph
+    if rewrites:
+        graph, ranges = rewrite(description, policy, {}, ranges)[:2]
     seen = {value: ranges[value.key] for value in graph.values() if value.key in ranges}
     plan = Planner(Analysis(graph, policy, seen)).plan()
     return {

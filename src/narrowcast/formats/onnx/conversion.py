@@ -1,7 +1,7 @@
 """A model's one trip: read, describe, decide, emit, write."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,14 +18,12 @@ from narrowcast.formats.onnx.files.reader import read
 from narrowcast.formats.onnx.files.tidying import tidy
 from narrowcast.formats.onnx.importer.graphs import describe
 from narrowcast.formats.onnx.importer.scopes import Description
-from narrowcast.formats.onnx.rewrites import Rewritten, possible_splits, rewrite, with_splits
+from narrowcast.formats.onnx.rewrites import rewrite
 from narrowcast.numeric.formats import BFLOAT16, FLOAT16
 from narrowcast.options import Options
-from narrowcast.planning.analysis import Range
 from narrowcast.results import Report
 from narrowcast.storage.output import check_destinations
 from narrowcast.verify.decision import decide
-from narrowcast.verify.outcome import Variant
 
 if TYPE_CHECKING:
     from narrowcast.formats.onnx.runner.runner import OnnxRunner
@@ -46,21 +44,7 @@ def convert(source: Path | ModelProto, destination: Path | None, options: Option
     functions.specialize(model)
     description = describe(model, options.policy.targets)
     descriptions = {description.graph: description}
-
-    def variant(made: Rewritten) -> Variant:
-        descriptions[made.description.graph] = made.description
-        return Variant(
-            made.description.graph,
-            made.ranges,
-            made.rewrites,
-            made.notes,
-            lambda: possible_splits(made, options.policy),
-            lambda parts: variant(with_splits(made, options.policy, parts)),
-        )
-
-    def rewriter(ranges: Mapping[str, Range]) -> Variant:
-        return variant(rewrite(description, options.policy, ranges))
-
+    rewriter = partial(rewrite, description, options.policy, descriptions)
     with ExitStack() as cleanup:
 
         def open_runner() -> OnnxRunner:

@@ -75,18 +75,16 @@ def clamped(b: Insertion, masking: Masking) -> str:
         # Softmax ignores a shift, and with this one each row has a term of zero.
         top = b.reduce("ReduceMax", kept[0], [-1], safe=True)
         hidden = b.add("Sub", top, kept[0], safe=True)
-        mask = b.add("Mul", hidden, max(far, FILL), peak=-FILL, safe=True)
+        mask = b.add("Mul", hidden, max(far, FILL), safe=True)
         absorbed = b.add("Cast", b.add("Sub", 1.0, top, safe=True), to=TensorProto.BOOL)
-        gate = b.add("Where", absorbed, math.inf, 1.0, peak=1, safe=True)
+        gate = b.add("Where", absorbed, math.inf, 1.0, safe=True)
     else:
         condition, order = node.inputs[0].value, 1 if node.data[0] is constant else -1
         bias = other_operand(node, constant)
         b.draft.safe.add(bias.key)
         arms: list[Value | float] = [FILL, bias]
-        mask = b.add(
-            "Where", condition, *arms[::order], like=node.outputs[0], peak=-FILL, safe=True
-        )
-        divisors = b.add("Where", condition, *[math.inf, 1.0][::order], peak=1, safe=True)
+        mask = b.add("Where", condition, *arms[::order], safe=True)
+        divisors = b.add("Where", condition, *[math.inf, 1.0][::order], safe=True)
         gate = b.reduce("ReduceMin", divisors, [-1], safe=True)
     rows = gated(b, scores, "Div", gate) if far <= -ABSORBING else scores
-    return b.add("Add", rows, mask, like=b.anchor.outputs[0], peak=-1.5 * FILL)
+    return b.add("Add", rows, mask)

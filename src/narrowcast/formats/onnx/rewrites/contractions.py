@@ -34,9 +34,7 @@ def split(draft: Draft, wanted: Mapping[str, int] | None = None) -> None:
     """Split the wanted products into so many parts, or else those that a replayed plan split."""
     for node, length in _contractions(draft) if wanted or draft.replays else ():
         result = node.outputs[0]
-        parts = (wanted or {}).get(result.key)
-        recorded = draft.recorded(KIND, result.key)
-        count = int(recorded.figure or 0) if recorded else parts or 0
+        count = int((wanted or {}).get(result.key) or draft.figure(KIND, result.key))
         if count > 1 and length % count == 0 and draft.decide(KIND, result, count):
             _split(draft, node, count, length // count)
 
@@ -67,18 +65,19 @@ def _split(draft: Draft, node: Node, parts: int, length: int) -> None:
     # In a Reshape, 0 keeps an axis. A matrix gets a batch axis, as onnxruntime crashes on a 16-bit
     # MatMul after a Transpose that moves the first axis.
     rows = [1, -1] if rank == 2 else [0] * (rank - 1)
-    first = new.add("Reshape", a, integers(*rows, parts, length), like=a)
+    first = new.add("Reshape", a, integers(*rows, parts, length))
     axis = len(rows) - 1
-    first = new.add("Transpose", first, like=a, perm=[*range(axis), axis + 1, axis, axis + 2])
-    second = new.add("Transpose", b, like=b) if draft.attribute(node, "transB") else b
+    first = new.add("Transpose", first, perm=[*range(axis), axis + 1, axis, axis + 2])
+    second = new.add("Transpose", b) if draft.attribute(node, "transB") else b
     columns = _length(b, -2 if draft.attribute(node, "transB") else -1) or -1
     shape = integers(*[0] * (other_rank - 2), parts, length, columns)
-    sums = new.add("MatMul", first, new.add("Reshape", second, shape, like=b), like=result)
-    if (seen := draft.ranges.get(new.key(sums))) and seen.size:
+    sums = new.add("MatMul", first, new.add("Reshape", second, shape))
+    if (seen := draft.ranges.get(result.key)) and seen.size:
         draft.ranges[new.key(sums)] = seen._replace(size=seen.size * parts)
     axes = [0, 1] if rank == 2 else [axis]
     if bias:
-        total = new.reduce("ReduceSum", sums, axes, like=result, safe=True, keepdims=0)
+        total = new.reduce("ReduceSum", sums, axes, safe=True, keepdims=0)
+        draft.ranges |= {new.key(total): seen} if seen else {}
         new.replace("Add", total, *bias)
     else:
         operands, settings = new.axes("ReduceSum", axes)

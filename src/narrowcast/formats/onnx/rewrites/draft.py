@@ -15,13 +15,13 @@ from narrowcast.devices import DEVICES
 from narrowcast.errors import InputError
 from narrowcast.formats.onnx.emitter.builder import Builder, Operand
 from narrowcast.formats.onnx.emitter.editor import Editor
-from narrowcast.formats.onnx.files.model import OnnxModel, bodies, body_opsets, roots
+from narrowcast.formats.onnx.files.model import bodies, body_opsets, roots
 from narrowcast.formats.onnx.files.tidying import prune
 from narrowcast.formats.onnx.importer.graphs import describe
 from narrowcast.formats.onnx.importer.scopes import BOUNDARY, Description
 from narrowcast.ir.graph import Node, Port, TypeVariable, Value
-from narrowcast.ir.traversal import MIXERS, downstream, is_plain
-from narrowcast.numeric.formats import FLOAT32, Format
+from narrowcast.ir.traversal import MIXERS, downstream, is_float, is_plain
+from narrowcast.numeric.formats import FLOAT16, FLOAT32, Format
 from narrowcast.options import Overrides, Policy
 from narrowcast.planning.analysis import Analysis, Range
 from narrowcast.planning.fusions import constants
@@ -42,8 +42,8 @@ class Draft:
         self.target: Format = policy.targets[FLOAT32]
         self.device = DEVICES[policy.device]
         self.ranges = dict(ranges)  # by `Value.key`; empty if the model was not run
-        self.safe = {value.key for value in self.graph.values() if value.safe}
-        self.rewrites: list[Rewrite] = []
+        self.safe: set[str] = set()  # keys; see `Value.safe`
+        self.rewrites: list[Rewrite] = []  # of all rounds so far
         self.taken: set[Node] = set()  # by an earlier rewrite of this round
         self.replays = policy.overrides.plan is not None
         self._recorded = {(r.kind, r.subject): r for r in policy.overrides.rewrites}
@@ -111,14 +111,14 @@ class Draft:
         """Whether the nodes are plain float32 ones of one body, which the user has not named."""
         nodes = list(nodes)
         return len({value.scope for node in nodes for value in node.outputs}) == 1 and all(
-            node not in self.taken
-            and self.is_operator(node)
-            and node.outputs[0].format is FLOAT32
-            and (
-                self.replays or not (node in self._named or node.outputs[0].key in self._predicted)
-            )
+            self.is_operator(node) and node.outputs[0].format is FLOAT32 and not self._spared(node)
             for node in nodes
         )
+
+    def _spared(self, node: Node) -> bool:
+        if node in self.taken or self.replays:
+            return node in self.taken
+        return node in self._named or node.outputs[0].key in self._predicted
 
     def is_operator(self, node: Node) -> bool:
         """Whether it is an operator of its own, with known attributes, and no body's boundary."""
@@ -129,16 +129,17 @@ class Draft:
         unknown = any(a.ref_attr_name or a.HasField("g") for a in proto.attribute)
         return proto.op_type == node.op and not unknown
 
-    def recorded(self, kind: str, subject: str) -> Rewrite | None:
-        """What the plan that is replayed says."""
-        return self._recorded.get((kind, subject))
+    def figure(self, kind: str, subject: str) -> float:
+        """Of such a rewrite in the plan that is replayed, or else zero."""
+        recorded = self._recorded.get((kind, subject))
+        return (recorded and recorded.figure) or 0
 
     def decide(
         self, kind: str, value: Value, figure: float | None = None, *, wanted: bool = True
     ) -> Rewrite | None:
         """The rewrite to make at a value, if any: the proposed one, or else that of the plan."""
         proposed = Rewrite(kind, value.key, figure) if wanted else None
-        if rewrite := self.recorded(kind, value.key) if self.replays else proposed:
+        if rewrite := self._recorded.get((kind, value.key)) if self.replays else proposed:
             self.rewrites.append(rewrite)
         return rewrite
 
@@ -148,7 +149,8 @@ class Draft:
     def redirect(self, port: Port, name: str) -> None:
         self.editor.redirect(self.description.read[port], name)
 
-    def finish(self) -> OnnxModel:
+    def finish(self) -> Draft:
+        """The next round, with this one's changes made."""
         made = self.description.made
         # What had no reader before stays, as does what the user has named.
         kept = {value.name for value in made if not value.uses and value.node is None}
@@ -158,23 +160,30 @@ class Draft:
         model = self.editor.finish()
         for root in roots(model.proto):
             prune(root, kept)
-        return model
+        return self.next_round(describe(model, self.policy.targets))
 
-    def followed_by(self, model: OnnxModel) -> Draft:
-        """The next round, on a changed copy of this round's model."""
-        description, keys = describe(model, self.policy.targets), set()
-        for value in description.graph.values():
-            keys.add(value.key)
-            value.safe = value.key in self.safe
-        ranges = {key: seen for key, seen in self.ranges.items() if key in keys}
-        draft = Draft(description, self.policy, ranges)
-        if not self.replays:
-            draft._predicted = self._predicted
+    def next_round(self, description: Description) -> Draft:
+        """A new value takes the range of its first operand that has one, unless it is `safe`."""
+        draft = Draft(description, self.policy, self.ranges)
+        draft.rewrites, draft.safe = self.rewrites.copy(), self.safe.copy()
+        draft._predicted = set() if self.replays else self._predicted
+        old, ranges = {value.key for value in self.graph.values()}, draft.ranges
+        for value in draft.graph.values():
+            value.safe, node = value.key in self.safe, value.node
+            if not node or value.key in old or value.key in ranges or not is_float(value):
+                continue
+            if known := [ranges[operand.key] for operand in node.data if operand.key in ranges]:
+                peak, headroom, _ = known[0]
+                size = max(seen.size or 0 for seen in known)
+                size = -(-size // USUAL_ROW) if node.op.startswith("Reduce") else size
+                if value.safe:
+                    peak, headroom = min(peak, FLOAT16.max), 1
+                ranges[value.key] = Range(peak, headroom, size or None)
         return draft
 
 
 class Insertion(Builder):
-    """Adds nodes in front of `anchor`, and tells the planner what to expect of their results."""
+    """Adds nodes in front of `anchor`. Its operands may be values of the graph too."""
 
     def __init__(self, draft: Draft, anchor: Node) -> None:
         result = anchor.outputs[0]
@@ -182,29 +191,9 @@ class Insertion(Builder):
         super().__init__(draft.editor, draft.description.made[result], stem)
         self.draft, self.anchor = draft, anchor
 
-    def add(
-        self,
-        op: str,
-        *operands: Value | Operand,
-        like: Value | None = None,
-        peak: float | None = None,
-        factor: float = 1,
-        safe: bool = False,
-        **attributes: Any,
-    ) -> str:
-        """The result has the range of `like`, or else of its largest operand, times `factor`.
-
-        A `peak` is a bound that holds on any input. For `safe`, see `Value.safe`.
-        """
-        name, ranges = super().add(op, *map(name_of, operands), **attributes), self.draft.ranges
-        keys = (self.key(x) for x in ([like] if like else operands) if isinstance(x, Value | str))
-        if known := [ranges[key] for key in keys if key in ranges]:
-            seen = max(known, key=lambda found: found.peak * found.headroom)
-            size = max(found.size or 0 for found in known)
-            size = -(-size // USUAL_ROW) if op.startswith("Reduce") and not like else size
-            numbers = [abs(number) for number in operands if isinstance(number, float) and not like]
-            seen = seen._replace(peak=max([seen.peak * factor, *numbers]), size=size or None)
-            ranges[self.key(name)] = seen if peak is None else seen._replace(peak=peak, headroom=1)
+    def add(self, op: str, *operands: Value | Operand, safe: bool = False, **settings: Any) -> str:
+        """The result is `safe` if it fits 16 bits on any input."""
+        name = super().add(op, *map(name_of, operands), **settings)
         if safe:
             self.draft.safe.add(self.key(name))
         return name
@@ -224,8 +213,8 @@ class Insertion(Builder):
         self.editor.remove(place)
         self.insert(self.editor.node(place))
 
-    def key(self, value: Value | str) -> str:
-        return (Value(value, None, scope=self.place.body) if isinstance(value, str) else value).key
+    def key(self, name: str) -> str:
+        return Value(name, None, scope=self.place.body).key
 
 
 def name_of[T](operand: Value | T) -> str | T:

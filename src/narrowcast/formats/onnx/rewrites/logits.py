@@ -66,14 +66,14 @@ def gated(b: Insertion, scores: Value | str, op: str, gate: str) -> str:
                 # stay last, or onnxruntime does not fuse the attention.
                 chain.append(scale)
                 port = scale.inputs[bool(scale.data[1].tensor and scalar(scale.data[1]))]
-            b.draft.redirect(port, b.add(op, port.value, gate, like=port.value))
+            b.draft.redirect(port, b.add(op, port.value, gate))
             for moved in reversed(chain):  # the mask may be made after them
                 b.move(moved)
             return chain[0].outputs[0].name
         if not (node.op in ("Mul", "Div") and scalar(node.data[1])):
             break
         value = node.data[0]
-    return b.add(op, scores, gate, like=scores if isinstance(scores, Value) else None)
+    return b.add(op, scores, gate)
 
 
 class Splitter:

@@ -160,20 +160,20 @@ def _selected(b: Insertion, parts: Parts, logits: Value) -> str:
     level = max(levels, default=FILL)
     fill = b.constant(max(level, FILL) if level > -math.inf else level)
     if len(levels) > 1:  # where two masks overlap, their sum may be minus infinity
-        fill = b.add("Mul", parts.mask, FILL / level, peak=-FILL, safe=True)
+        fill = b.add("Mul", parts.mask, FILL / level, safe=True)
     condition, masks = parts.choice or (b.add("Less", parts.mask, -1.0), True)
     kept = _unmasked(b, parts, logits)
     arms = (fill, kept) if masks else (kept, fill)
-    return b.add("Where", condition, *arms, like=logits, peak=-FILL)
+    return b.add("Where", condition, *arms)
 
 
 def _shifted(b: Insertion, parts: Parts, logits: Value) -> str:
     assert parts.mask
     mask, gate = _shift(b, parts.mask, parts.numbers)
     for bias in parts.biases:
-        mask = b.add("Add", b.add("Mul", bias, gate) if gate else bias, mask, peak=-FILL, safe=True)
+        mask = b.add("Add", b.add("Mul", bias, gate) if gate else bias, mask, safe=True)
     scores = [gated(b, term, "Mul", gate) if gate else term for term in parts.scores]
-    return b.add("Add", total(b, scores), mask, like=logits, peak=-1.5 * FILL)
+    return b.add("Add", total(b, scores), mask)
 
 
 JOINS = {"empty mask": _unmasked, "selected mask": _selected, "shifted mask": _shifted}
@@ -184,11 +184,11 @@ def _shift(b: Insertion, mask: Value | str, numbers: Numbers) -> tuple[str, str 
     top = b.reduce("ReduceMax", mask, [-1])
     below = b.add("Sub", mask, top)
     # A row of minus infinity is NaN here, as in the original. Max and Clip may not pass that on.
-    shifted = b.add("Where", b.add("Less", below, FILL), FILL, below, peak=-FILL, safe=True)
+    shifted = b.add("Where", b.add("Less", below, FILL), FILL, below, safe=True)
     if finite_peak(numbers) < ABSORBING:
         return shifted, None
     near = b.add("Less", b.add("Abs", top), ABSORBING)
-    return shifted, b.add("Cast", near, to=TensorProto.FLOAT, peak=1)
+    return shifted, b.add("Cast", near, to=TensorProto.FLOAT)
 
 
 def _attention(draft: Draft, node: Node, mask: Port, numbers: Numbers) -> None:
@@ -210,12 +210,12 @@ def _attention(draft: Draft, node: Node, mask: Port, numbers: Numbers) -> None:
     shifted, gate = _shift(b, mask.value, numbers)
     if not proto.domain:  # onnxruntime gives zeros for rows at or below the lowest float32
         empty = b.add("LessOrEqual", b.reduce("ReduceMax", mask.value, [-1]), -FLOAT32.max)
-        shifted = b.add("Where", empty, -math.inf, shifted, like=mask.value, peak=-FILL, safe=True)
+        shifted = b.add("Where", empty, -math.inf, shifted, safe=True)
     draft.redirect(mask, shifted)
     if gate and rank == 4:
-        draft.redirect(query, b.add("Mul", query.value, gate, like=query.value))
+        draft.redirect(query, b.add("Mul", query.value, gate))
     elif gate:  # the query has its heads after its tokens, and the gate before them
         gate = b.add("Transpose", b.add("Expand", gate, integers(1, 1, 1, 1)), perm=[0, 2, 1, 3])
         by_head = b.add("Reshape", query.value, integers(0, 0, heads, -1))
-        by_head = b.add("Mul", by_head, gate, like=query.value)
+        by_head = b.add("Mul", by_head, gate)
         draft.redirect(query, b.add("Reshape", by_head, integers(0, 0, -1)))

@@ -37,8 +37,8 @@ def _rescale(draft: Draft, norm: Norm, axes: list[int], length: int) -> None:
     b, x = draft.before(norm.result.node), norm.x
     highest, lowest = b.reduce("ReduceMax", x, axes), b.reduce("ReduceMin", x, axes)
     largest = b.add("Max", highest, b.add("Neg", lowest), floor * peak)
-    row = b.add("Div", x, b.add("Mul", largest, 1 / peak), peak=peak)
+    row = b.add("Div", x, b.add("Mul", largest, 1 / peak))
     if norm.centered:
-        row = b.add("Sub", row, b.reduce("ReduceMean", row, axes), peak=2 * peak)
-    mean = b.reduce("ReduceMean", b.add("Pow", row, 2.0, peak=(2 * peak) ** 2), axes)
-    b.replace("Div", row, b.add("Sqrt", b.add("Add", mean, EPSILON), peak=2 * peak))
+        row = b.add("Sub", row, b.reduce("ReduceMean", row, axes))
+    mean = b.reduce("ReduceMean", b.add("Pow", row, 2.0), axes)
+    b.replace("Div", row, b.add("Sqrt", b.add("Add", mean, EPSILON)))

@@ -3,15 +3,19 @@
 One kernel keeps its squares in float32, and reads and writes each element once.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from narrowcast.formats.onnx.files.opset import raised
+from narrowcast.formats.onnx.importer.graphs import describe
 from narrowcast.formats.onnx.rewrites.draft import Draft
 from narrowcast.ir.graph import Node, Value
 from narrowcast.ir.traversal import downstream
 from narrowcast.planning.patterns import Norm, gelus, is_idle_cast, norms, other_operand, uncast
+from narrowcast.results import Rewrite
 
 FIRST_OPSETS = {"LayerNormalization": 17, "Gelu": 20, "RMSNormalization": 23}
 
@@ -37,6 +41,27 @@ def candidates(draft: Draft) -> Iterator[Candidate]:
             "", op, FIRST_OPSETS[op], binding
         ):
             yield candidate
+
+
+def raise_opset(draft: Draft) -> tuple[Draft, list[str]]:
+    """As far as --opset allows and a fused operator needs. The notes say what more would help."""
+    found = candidates(draft)
+    waiting = Counter(c.op for c in found if draft.opset(c.nodes[0]) < FIRST_OPSETS[c.op])
+    needed = sorted({FIRST_OPSETS[op] for op in waiting}, reverse=True)
+    limit, notes = draft.figure("opset", "") if draft.replays else draft.policy.opset or 0, []
+    if later := [op for op in waiting if FIRST_OPSETS[op] > limit and not draft.replays]:
+        fused = ", ".join(f"{op} ({waiting[op]})" for op in later)
+        notes.append(f"With --opset {needed[0]}, single operators could replace patterns: {fused}.")
+    for opset in (opset for opset in needed if opset <= limit):
+        try:
+            model = raised(draft.description.model, opset, draft.device)
+        except ValueError as cause:
+            notes.append(f"The opset could not be raised to {opset}: {cause}.")
+        else:
+            draft.rewrites.append(Rewrite("opset", "", opset))
+            notes.insert(0, f"The opset went up to {opset}, for fused operators.")
+            return draft.next_round(describe(model, draft.policy.targets)), notes
+    return draft, notes
 
 
 def fuse(draft: Draft) -> None:
@@ -82,7 +107,8 @@ def _norm(draft: Draft, norm: Norm) -> Candidate | None:
         operands.append(np.ones([size or 0 for size in sizes], np.float32))
     op = "LayerNormalization" if norm.centered else "RMSNormalization"
     attributes = {"axis": axes[0], "epsilon": norm.epsilon}
-    wanted = bool(draft.ranges) or not _is_upcast(norm)
+    # Where the author casts to float32, only a run can show that there is no need.
+    wanted = bool(draft.ranges) or not any(is_idle_cast(port.node) for port in norm.x.uses)
     return Candidate(op, operands, attributes, result, nodes, wanted)
 
 
@@ -108,11 +134,6 @@ def axes_of(draft: Draft, norm: Norm) -> list[int] | None:
         rank = draft.rank(norm.x) or 0
         found.add(tuple(sorted(axis - rank if axis >= 0 else axis for axis in axes)))
     return list(found.pop()) if len(found) == 1 else None
-
-
-def _is_upcast(norm: Norm) -> bool:
-    """Whether the author casts to float32 here. Only a run can show that x has no need of it."""
-    return any(is_idle_cast(port.node) for port in norm.x.uses)
 
 
 def drop_casts(draft: Draft, nodes: Iterable[Node]) -> None:

@@ -30,9 +30,8 @@ def scale(draft: Draft) -> None:
     proposed = {} if draft.replays else choose(draft, linearity)
     factors = {}
     for value in draft.graph.values():
-        recorded = draft.recorded(KIND, value.key)
-        factor = recorded.figure if recorded else proposed.get(value)
-        if factor and FLOAT16.smallest_normal / 2 <= factor <= 1 and linearity.is_scalable(value):
+        factor = proposed.get(value) or draft.figure(KIND, value.key)
+        if FLOAT16.smallest_normal / 2 <= factor <= 1 and linearity.is_scalable(value):
             draft.decide(KIND, value, factor)
             factors[value] = factor
     if factors:
@@ -107,7 +106,7 @@ class _Scaler:
             else:
                 draft.redirect(port, b.constant(values))
         else:
-            draft.redirect(port, b.add("Mul", value, change, like=value, factor=change))
+            draft.redirect(port, b.add("Mul", value, change, safe=True))
 
     @cached_property
     def _initializers(self) -> dict[str, TensorProto]:
