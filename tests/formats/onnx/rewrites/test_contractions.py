@@ -5,8 +5,6 @@ from support.rewrites import assert_same, ops, rewritten
 
 import narrowcast
 from narrowcast.errors import InputError
-from narrowcast.formats.onnx.rewrites.contractions import possible_parts
-from narrowcast.formats.onnx.rewrites.draft import Draft
 from narrowcast.results import Rewrite
 
 SPLIT = (Rewrite("split", "y", 4),)
@@ -51,8 +49,7 @@ def test_a_split_moves_no_more_than_float32_would(length, columns, parts):
     model = product("h = Neg(x) y = MatMul(h, W)", f"N,{length}", "N,M", W=normal(length, columns))
     made = rewritten(model, {"x": normal(4, length)}, device="webgpu")[1]
     assert not made.rewrites  # only the search asks for a split
-    policy = narrowcast.options.Policy(targets=made.description.graph.targets)
-    assert possible_parts(Draft(made.description, policy, made.ranges)).get("y") == parts
+    assert made.parts().get("y") == parts
 
 
 @pytest.mark.parametrize(

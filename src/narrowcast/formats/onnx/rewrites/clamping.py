@@ -84,7 +84,11 @@ def clamped(b: Insertion, masking: Masking) -> str:
         b.draft.safe.add(bias.key)
         arms: list[Value | float] = [FILL, bias]
         mask = b.add("Where", condition, *arms[::order], safe=True)
-        divisors = b.add("Where", condition, *[math.inf, 1.0][::order], safe=True)
-        gate = b.reduce("ReduceMin", divisors, [-1], safe=True)
+        # Not a ReduceMax, on which onnxruntime's optimizer loses all shapes from opset 18 on.
+        shown = b.add("Where", condition, *[0.0, 1.0][::order], safe=True)
+        b.expect(mask, node.outputs[0])
+        b.expect(shown, node.outputs[0])
+        count = b.reduce("ReduceSum", shown, [-1], safe=True)
+        gate = b.add("Where", b.add("Cast", count, to=TensorProto.BOOL), 1.0, math.inf, safe=True)
     rows = gated(b, scores, "Div", gate) if far <= -ABSORBING else scores
     return b.add("Add", rows, mask)

@@ -72,12 +72,11 @@ def _split(draft: Draft, node: Node, parts: int, length: int) -> None:
     columns = _length(b, -2 if draft.attribute(node, "transB") else -1) or -1
     shape = integers(*[0] * (other_rank - 2), parts, length, columns)
     sums = new.add("MatMul", first, new.add("Reshape", second, shape))
-    if (seen := draft.ranges.get(result.key)) and seen.size:
-        draft.ranges[new.key(sums)] = seen._replace(size=seen.size * parts)
+    new.expect(sums, result, parts)
     axes = [0, 1] if rank == 2 else [axis]
     if bias:
         total = new.reduce("ReduceSum", sums, axes, safe=True, keepdims=0)
-        draft.ranges |= {new.key(total): seen} if seen else {}
+        new.expect(total, result)
         new.replace("Add", total, *bias)
     else:
         operands, settings = new.axes("ReduceSum", axes)

@@ -170,12 +170,14 @@ class Draft:
         old, ranges = {value.key for value in self.graph.values()}, draft.ranges
         for value in draft.graph.values():
             value.safe, node = value.key in self.safe, value.node
-            if not node or value.key in old or value.key in ranges or not is_float(value):
+            if not node or value.key in old or not is_float(value):
                 continue
-            if known := [ranges[operand.key] for operand in node.data if operand.key in ranges]:
+            operands = [value] if value.key in ranges else node.data
+            if known := [ranges[operand.key] for operand in operands if operand.key in ranges]:
                 peak, headroom, _ = known[0]
                 size = max(seen.size or 0 for seen in known)
-                size = -(-size // USUAL_ROW) if node.op.startswith("Reduce") else size
+                if node.op.startswith("Reduce") and value.key not in ranges:
+                    size = -(-size // USUAL_ROW)
                 if value.safe:
                     peak, headroom = min(peak, FLOAT16.max), 1
                 ranges[value.key] = Range(peak, headroom, size or None)
@@ -206,6 +208,11 @@ class Insertion(Builder):
         name = self.new_constant(values)
         self.draft.safe.add(self.key(name))
         return name
+
+    def expect(self, name: str, like: Value, times: int = 1) -> None:
+        """Give a new value the range of another, and so many times its size."""
+        if seen := self.draft.ranges.get(like.key):
+            self.draft.ranges[self.key(name)] = seen._replace(size=seen.size and seen.size * times)
 
     def move(self, node: Node) -> None:
         """Bring an earlier node here. Nothing in between may go on reading its results."""

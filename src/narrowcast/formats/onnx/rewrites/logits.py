@@ -59,14 +59,15 @@ def gated(b: Insertion, scores: Value | str, op: str, gate: str) -> str:
         if node.op == "MatMul" and b.draft.is_free([*chain, b.anchor]):
             if any(factor.shape is not None and len(factor.shape) < 2 for factor in node.data):
                 break
-            port, scale = node.inputs[0], node.data[0].node
+            port, scale, stored = node.inputs[0], node.data[0].node, None
             is_scaled = scale and scale.op == "Mul" and len(port.value.uses) == 1
             if op == "Div" and scale and is_scaled and b.draft.is_free([scale, node]):
                 # A stored scale of the queries takes the gate for nothing. A computed one must
                 # stay last, or onnxruntime does not fuse the attention.
                 chain.append(scale)
-                port = scale.inputs[bool(scale.data[1].tensor and scalar(scale.data[1]))]
-            b.draft.redirect(port, b.add(op, port.value, gate))
+                stored = scalar(scale.data[1]) if scale.data[1].tensor else None
+                port = scale.inputs[bool(stored)]
+            b.draft.redirect(port, b.add(op, stored or port.value, gate, safe=bool(stored)))
             for moved in reversed(chain):  # the mask may be made after them
                 b.move(moved)
             return chain[0].outputs[0].name
