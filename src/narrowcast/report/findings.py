@@ -241,10 +241,10 @@ def remarks(report: Report) -> Iterator[str]:
         )
     for part in (report, *report.parts):
         yield from (f"{part.part}: {text}" if part.part else text for text in _of_one(part, check))
-    kinds = Counter(r.kind for part in (report, *report.parts) for r in part.rewrites)
+    kinds = Counter(r.phrase for part in (report, *report.parts) for r in part.rewrites)
     if kinds:
         listed = ", ".join(f"{kind} ({count:,})" for kind, count in kinds.most_common())
-        yield f"Rewritten, with the same function: {listed}."
+        yield f"Changed to suit 16 bits, without changing what it computes: {listed}."
     yield from report.notes
     # A folder's models tend to get the same notes, with other figures.
     notes: dict[str, dict[str, str]] = defaultdict(dict)

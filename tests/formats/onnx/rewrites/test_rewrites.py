@@ -28,7 +28,7 @@ def test_a_verified_result_is_right_in_real_float16_and_its_plan_replays(tmp_pat
     plan = tmp_path / "plan.json"
     report = narrowcast.convert(MODEL, inputs=FEEDS, report=plan)
     assert {rewrite.kind for rewrite in report.rewrites} == {"scale", NORM, MASK}
-    assert report.traffic_after < 0.75 * report.traffic_before
+    assert report.traffic_after < 0.8 * report.traffic_before  # with the Casts at both ends
     onnx.checker.check_model(report.model, full_check=True)
     louder = FEEDS | {"x": normal(8, 32, seed=5) * np.float32([[8], [0], [1e-3], [1]] * 2)}
     assert error(run_in_numpy(report.model, louder), run(MODEL, louder)) < 1e-2
