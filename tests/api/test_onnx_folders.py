@@ -115,11 +115,6 @@ def test_variants_are_copied(make):
     assert all(tree(report.destination)[name] == tree(folder)[name] for name in variants)
 
 
-def test_a_name_that_says_float32_is_pointed_out(make):
-    report = narrowcast.convert(make({"a.fp32.onnx": plain(), "b.onnx": plain()}), verify=False)
-    assert "float32: a.fp32.onnx." in report.notes[0]
-
-
 def test_a_converted_folder_converts_again(make):
     once = narrowcast.convert(make({"model.onnx": plain()})).destination
     assert tree(narrowcast.convert(once).destination).keys() == {"model.onnx"}
@@ -278,7 +273,17 @@ def test_the_name_that_transformers_js_opens_holds_the_result(make, variant):
         "kv_cache_dtype": {"fp16": "float32"},
         "use_external_data_format": {"model": 2, "model_fp16.onnx": 1},
     }
-    assert 'load the result with {dtype: "fp16"}' in report.notes[-1]
+    assert 'In transformers.js, load the result with {dtype: "fp16"}.' in report.notes
+
+
+@pytest.mark.parametrize("keep", [None, "model_fp16.onnx"])
+def test_a_plan_replaces_an_earlier_variant_as_its_job_did(make, tmp_path, keep):
+    stale = narrowcast.convert(plain(64), verify=False).model
+    folder = make({"model.onnx": plain(), "model_fp16.onnx": stale})
+    first = tree(narrowcast.convert(folder, keep=keep, report=tmp_path / "r.json").destination)
+    assert first["model_fp16.onnx"] == (tree(folder)[keep] if keep else first["model.onnx"])
+    again = narrowcast.convert(folder, tmp_path / "again", plan=tmp_path / "r.json", verify=False)
+    assert tree(again.destination) == first
 
 
 def test_the_summary_says_how_to_load_each_model(make, tmp_path):

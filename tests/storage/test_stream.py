@@ -31,9 +31,7 @@ def assorted(seed):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("rounding", ["nearest-even", "stochastic"])
-def test_any_mix_of_pieces_is_written_in_order(tmp_path, monkeypatch, seed, rounding):
-    if seed % 2:  # as on Windows
-        monkeypatch.setattr("narrowcast.storage.workers.POSITIONED", False)
+def test_any_mix_of_pieces_is_written_in_order(tmp_path, seed, rounding):
     arrays, rng = assorted(seed), np.random.default_rng(seed)
     pieces, expected = [], []
     for tensor, array in zip(stored(tmp_path / "in", arrays), arrays, strict=True):

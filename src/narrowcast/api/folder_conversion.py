@@ -1,4 +1,8 @@
-"""Writing a folder's result: its models one after another, so that only one is in memory."""
+"""Writing a folder's result.
+
+Each model is converted under its own name, one after another so that only one is in memory. Then
+it gets its names as a variant, if any. What no result has replaced is copied.
+"""
 
 import gc
 import shutil
@@ -10,31 +14,22 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from narrowcast.api.folder_contents import Folder
+from narrowcast.api.folder_report import CHECKPOINT as CHECKPOINT
+from narrowcast.api.folder_report import folder_report
 from narrowcast.api.part_options import Names, PartOptions, names_of
 from narrowcast.errors import InputError, NoGainError, ResultError, UsageError
 from narrowcast.formats import checkpoints
 from narrowcast.formats.checkpoints.checkpoint import CheckpointConversion
-from narrowcast.formats.checkpoints.variants import add_variant, earlier_variant
 from narrowcast.numeric.formats import FLOAT32
 from narrowcast.options import Options
-from narrowcast.results import Report, Verification, worst_of
+from narrowcast.results import Report
 from narrowcast.storage.folders import list_folder, size_of_files
-from narrowcast.storage.names import (
-    Name,
-    copies,
-    is_weights,
-    listing,
-    model_of,
-    variant_of,
-    without_variant,
-)
+from narrowcast.storage.names import Name, copies, is_weights, listing, variant_of
 from narrowcast.storage.permissions import copy_file
 
 if TYPE_CHECKING:
     from narrowcast.formats.onnx.folder import Part
 
-CHECKPOINT = "checkpoint"  # the name of the part that all shards make up
-FLOAT32_LABELS = (FLOAT32.name, *FLOAT32.aliases)
 SMALL = 0.2  # of the models' bytes: so much may fail to convert, and is then copied
 
 
@@ -49,96 +44,102 @@ class FolderConversion:
     def __init__(self, source: Path, output: Path, options: Options) -> None:
         policy, asked = options.policy, options.policy.overrides
         self.folder = folder = Folder(source, asked.keep, graphs=not is_for_checkpoints(options))
-        self.source, self.output = source, output
-        self.forced_miss: ResultError | None = None  # written all the same, as --force asks
-        self._label = _variant_label(options)
-        self._reports: list[Report] = []
-        self._notes: list[str] = []
-        self._replaced: set[Name] = set()  # the source's files that the result does without
-
+        self.source, self.output, self.label = source, output, _variant_label(options)
         keep = tuple(glob for glob in asked.keep if glob not in folder.kept_by)
         policy = replace(policy, overrides=replace(asked, keep=keep))
-        self._options = replace(options, policy=policy, overwrite=False)
-        self._has_graphs = bool(folder.parts or folder.unreadable)
-        self._to_floats = any(target.is_float for target in policy.targets.values())
-        self._copied = dict.fromkeys(folder.unreadable, "not a readable model")
-        self._copied |= {p.name: reason for p in folder.parts if (reason := self._why_copied(p))}
-        self._wanted = [part for part in folder.parts if part.name not in self._copied]
-        # Beside a graph, where integers matter, a checkpoint has too few to count.
-        self._shards = folder.shards if self._to_floats or not self._has_graphs else []
-        self._size = size_of_files(source, {*self._shards, *_files_of(self._wanted)})
-        self._allowance = SMALL * self._size
-        self._refuse_other_plan()
+        self.options = replace(options, policy=policy, overwrite=False)
+        self.forced_miss: ResultError | None = None  # written all the same, as --force asks
+        self._reports: dict[str, Report] = {}
+        self._notes = ["The size includes the source's models, which stay."] * options.variant
+        self._replaced: set[Name] = set()  # the source's files that the result does without
+        self._renewed: list[Name] = []  # the earlier variants among those
+        self._size = self._failed_size = 0  # of the models that are to be converted
 
     def write(self) -> None:
-        if self._has_graphs:
+        folder = self.folder
+        if folder.parts or folder.unreadable:
             self._convert_parts()
         else:
-            self._note_unconverted()
-            self._convert_checkpoint(self._options)
-        self._copy(set(self.folder.files) - self._replaced)
-        if self._options.variant:
-            self._notes.insert(0, "The size includes the source's models, which stay.")
-        if self.folder.left_out:
-            self._notes.append(f"Left out, as no part of a model: {listing(self.folder.left_out)}.")
+            self._check_the_rest(folder.shards)
+            self._convert_checkpoint(self.options)
+        self._copy(set(folder.files) - self._replaced)
+        if self._renewed:
+            self._notes.append(f"The result replaces an earlier one: {listing(self._renewed)}.")
+        if folder.left_out:
+            self._notes.append(f"Left out, as no part of a model: {listing(folder.left_out)}.")
 
     def report(self, destination: Path | None) -> Report:
-        """Of a checkpoint alone, its own. Otherwise one with a part for each model."""
-        before = size_of_files(self.source, self.folder.files)
-        after = (
-            size_of_files(self.output, list_folder(self.output).files) if destination else before
-        )
-        if not self._has_graphs:
-            [own] = self._reports
-            own.part, own.notes = "", own.notes + self._notes
-            own.size_after = after if destination else own.size_after + before - own.size_before
-            return replace(own, source=self.source, destination=destination, size_before=before)
-        for part in self._reports:
-            inner = part.destination.relative_to(self.output) if part.destination else part.part
-            part.destination = destination and destination / ("" if inner == CHECKPOINT else inner)
-        converted = [part for part in self._reports if not part.copied]
-        graphs = [part for part in converted if part.part != CHECKPOINT]
-        counted = [part for part in graphs if part.traffic_before and part.traffic_after]
-        return Report(
-            "folder",
-            self.source,
-            destination,
-            before,
-            after,
-            [],
-            _overall(graphs or converted),
-            self._notes,
-            traffic_before=sum(part.traffic_before or 0 for part in counted) or None,
-            traffic_after=sum(part.traffic_after or 0 for part in counted) or None,
-            parts=sorted(self._reports, key=lambda part: part.part),
-        )
+        parts = [replace(report, part=name) for name, report in self._reports.items()]
+        for part in parts:
+            inner = part.destination.relative_to(self.output) if part.destination else None
+            part.destination = destination and inner and destination / inner
+        report = folder_report(self.source, parts)
+        report.destination, report.notes = destination, report.notes + self._notes
+        report.size_before = report.size_after = self.folder.size(self.folder.files)
+        if destination:
+            report.size_after = size_of_files(self.output, list_folder(self.output).files)
+        return report
 
-    def _why_copied(self, part: Part) -> str:
+    def _convert_parts(self) -> None:
+        """The ONNX models, and the checkpoint beside them."""
+        folder, policy = self.folder, self.options.policy
+        # Integers matter in a graph, and a checkpoint has few.
+        to_floats = any(target.is_float for target in policy.targets.values())
+        shards, graphs = folder.shards if to_floats else [], self._wanted_graphs(to_floats)
+        models, targets = [names_of(part) for part in graphs], set(policy.targets.values())
+        is_done = any(part.is_narrow and targets & set(part.stored) for part in folder.parts)
+        if shards:
+            stored = checkpoints.tensors(self.source, Options())
+            models.append(Names(CHECKPOINT, {tensor.name for tensor in stored}))
+        elif not graphs and not (is_done and policy.io == "keep"):
+            raise NoGainError(
+                f"{self.source}: every model would only be copied; convert one of them by its "
+                "own name, which gives the result a new one"
+            )
+        options = PartOptions(self.options, models)
+        self._check_the_rest(folder.files_of([*shards, *(part.name for part in graphs)]))
+        if shards:
+            own = options.of(CHECKPOINT)  # less what is for graphs
+            overrides = replace(own.policy.overrides, plan=None, rewrites=())
+            policy = replace(own.policy, io="keep", overrides=overrides)
+            self._convert_checkpoint(replace(own, policy=policy))
+        # The largest first: if that one fails, no time goes into the others.
+        graphs.sort(key=lambda part: -folder.size(part.files))
+        converted = [p for p in graphs if self._convert_graph(p, options.of(str(p.name)))]
+        self._notes += options.unused_samples()
+        self._finish_graphs(converted)
+
+    def _wanted_graphs(self, to_floats: bool) -> list[Part]:
+        """The others are reported as copied."""
         from narrowcast.formats.onnx.folder import why_copied
 
-        planned = self._options.policy.overrides.parts.get(str(part.name))
-        if part.name in self.folder.kept:
-            return "--keep"
-        if reason := self._to_floats and why_copied(part, self.folder.parts):
-            return reason
-        return "--plan" if planned and planned.plan is None else ""
-
-    def _refuse_other_plan(self) -> None:
-        asked = self._options.policy.overrides
-        models = {str(name) for name in (*self._copied, *(part.name for part in self._wanted))}
-        if asked.plan is not None and asked.parts.keys() - {CHECKPOINT} != models:
+        folder, asked = self.folder, self.options.policy.overrides
+        for name in folder.unreadable:
+            self._report_copy(str(name), folder.size([name]), "not a readable model")
+        for part in folder.parts:
+            planned = asked.parts.get(str(part.name))
+            if reason := (
+                (part.name in folder.kept and "--keep")
+                or (to_floats and why_copied(part, folder.parts))
+                or (planned and planned.plan is None and "--plan")
+            ):
+                self._report_copy(str(part.name), folder.size(part.files), str(reason))
+        graphs = [part for part in folder.parts if str(part.name) not in self._reports]
+        # A plan leaves out the earlier variants that it replaced.
+        planned_names, names = asked.parts.keys() - {CHECKPOINT}, {str(p.name) for p in graphs}
+        if asked.plan is not None and not names <= planned_names <= names | self._reports.keys():
             raise InputError(f"{self.source}: --plan was made for other models; make one for these")
+        return graphs
 
-    def _note_unconverted(self) -> None:
-        """Name the weights that no model converts, and refuse if these are the main ones."""
-        folder = self.folder
-        known = {*folder.shards, *folder.unreadable, *folder.kept, *_files_of(folder.parts)}
+    def _check_the_rest(self, wanted: Iterable[Name]) -> None:
+        """Name the weights that cannot be converted, and refuse if they are the main ones."""
+        folder, self._size = self.folder, self.folder.size(wanted)
+        known = folder.files_of(
+            {*folder.shards, *folder.unreadable, *(p.name for p in folder.parts)}
+        )
         others = {name for name in folder.files if is_weights(name.name)} - known
-        models = others - copies(folder.files)
-        if is_for_checkpoints(self._options):
-            models = {name for name in models if ".onnx" not in name.name}
-        for name in sorted(name for name in models if name.suffix not in (".npy", ".npz")):
-            if 0 < self._size < SMALL * size_of_files(self.source, [name]):
+        for name in sorted(others - folder.kept - copies(folder.files)):
+            if 0 < self._size < SMALL * folder.size([name]) and name.suffix not in (".npy", ".npz"):
                 raise NoGainError(
                     f"{self.source}: {name} is its largest model, and could only be copied; save "
                     f"it as safetensors or ONNX, or pass --keep {name} to convert only the rest"
@@ -146,183 +147,114 @@ class FolderConversion:
         if others:
             self._notes.append(f"Copied but not converted: {listing(others)}.")
 
-    def _convert_parts(self) -> None:
-        """The ONNX models, and the checkpoint beside them."""
-        models = [names_of(part) for part in self._wanted]
-        if self._shards:
-            stored = checkpoints.tensors(self.source, Options())
-            models.append(Names(CHECKPOINT, {tensor.name for tensor in stored}))
-        elif not self._wanted and not self._is_converted_already():
-            raise NoGainError(
-                f"{self.source}: every model would only be copied; convert one of them by its "
-                "own name, which gives the result a new one"
-            )
-        options = PartOptions(self._options, models)
-        self._note_unconverted()
-        if self._shards:
-            own = options.of(CHECKPOINT)
-            overrides = replace(
-                own.policy.overrides, plan=None, rewrites=()
-            )  # these are for graphs
-            self._convert_checkpoint(
-                replace(own, policy=replace(own.policy, io="keep", overrides=overrides))
-            )
-        sizes = {part.name: size_of_files(self.source, part.files) for part in self.folder.parts}
-        # The largest first: if that one fails, no time goes into the others.
-        for part in sorted(self._wanted, key=lambda part: -sizes[part.name]):
-            job = partial(self._convert_graph, part, options.of(str(part.name)))
-            if cause := self._attempt(str(part.name), sizes[part.name], job):
-                self._copied[part.name] = cause
-        self._notes += options.unused_samples()
-        self._finish_graphs([part for part in self._wanted if part.name not in self._copied])
-        for name, reason in self._copied.items():
-            size = sizes.get(name) or size_of_files(self.source, [name])
-            copied = Report("onnx", self.source / name, None, size, size, [], part=str(name))
-            self._reports.append(replace(copied, copied=reason))
-
-    def _is_converted_already(self) -> bool:
-        targets = set(self._options.policy.targets.values())
-        done = any(part.is_narrow and targets & set(part.stored) for part in self.folder.parts)
-        return done and self._options.policy.io == "keep"
-
-    def _attempt(self, name: str, size: int, job: Callable[[], Report]) -> str:
-        """Convert one part. If it fails and is small, return the cause, for it to be copied."""
+    def _attempt(self, name: str, size: int, job: Callable[[], Report]) -> bool:
+        """Convert one model. If it fails and is small, it is to be copied, and this is False."""
         try:
-            report = job()
+            self._reports[name] = job()
         except ResultError as refusal:
             report = refusal.report or Report("onnx", self.source / name, None, size, size, [])
+            self._reports[name] = report
             if report.destination:
                 self.forced_miss = refusal
-            elif self._has_graphs and size <= self._allowance:
-                self._allowance -= size
-                return str(refusal).removeprefix(f"{report.source}: ")
-            else:
-                self._reports.append(replace(report, part=name))
+                return True
+            self._failed_size += size
+            if self._failed_size > SMALL * self._size or not self.folder.parts:
                 is_one_of_many = name != CHECKPOINT and size < self._size
                 advice = f"; --keep {name} copies that model" if is_one_of_many else ""
                 raise type(refusal)(f"{refusal}{advice}", report) from refusal
-        self._reports.append(replace(report, part=name))
-        if self._has_graphs:
-            gc.collect()  # a graph is full of cycles
-        return ""
+            self._report_copy(name, size, str(refusal).removeprefix(f"{report.source}: "))
+            return False
+        return True
+
+    def _report_copy(self, name: str, size: int, reason: str) -> None:
+        format, inner = (CHECKPOINT, "") if name == CHECKPOINT else ("onnx", name)
+        paths = self.source / inner, self.output / inner
+        self._reports[name] = Report(format, *paths, size, size, [], copied=reason)
 
     def _convert_checkpoint(self, options: Options) -> None:
-        folder, output = self.folder, self.output
-        earlier = earlier_variant(folder.files, folder.shards, self._label) - folder.kept
-        names = sorted(set(folder.files) - _files_of(folder.parts) - {*folder.unreadable} - earlier)
-        shards = [name for name in folder.shards if name not in earlier]
+        folder = self.folder
+        sources = {name for name in folder.shards if variant_of(name.name) != self.label}
+        earlier = folder.earlier_variants(sources, self.label)
+        earlier = [name for name in earlier if f".{self.label}" in name.name]  # as loaders spell it
+        apart = folder.files_of({*earlier, *(part.name for part in folder.parts)})
+        names, shards = (
+            [n for n in each if n not in apart] for each in (folder.files, folder.shards)
+        )
         source = self.source.absolute() if options.tensors.executor else self.source  # for workers
-        job = CheckpointConversion(source, names, shards, output, options)
+        job = CheckpointConversion(source, names, shards, self.output, options)
         self._copy(job.others)  # the written model is loaded with its tokenizer and settings
-        size = size_of_files(self.source, shards)
-        if cause := self._attempt(CHECKPOINT, size, partial(checkpoints.convert_folder, job)):
-            shutil.rmtree(output)  # the checkpoint comes first, so no other model is there yet
-            copied = Report(CHECKPOINT, self.source, None, size, size, [], part=CHECKPOINT)
-            self._reports.append(replace(copied, copied=cause))
+        if not self._attempt(
+            CHECKPOINT, folder.size(shards), partial(checkpoints.convert_folder, job)
+        ):
+            shutil.rmtree(self.output)  # the checkpoint comes first, so no other model is there yet
             return
-        self._replaced |= earlier
-        if options.variant:
-            added = add_variant(output, job.new_names.values(), self._label, move=True)
-            self._refuse_clash(added)
-            # The source's weights stay, and so must its configs.
-            configs = tuple(str(model.config_name) for model in job.models if model.config_name)
-            for config in configs:
-                (output / config).unlink()
-            own = self._reports[-1]
-            own.notes = [note for note in own.notes if not note.startswith(configs)]
-            self._notes.append(
-                f'Load the result with from_pretrained(..., variant="{self._label}").'
-            )
-        else:
-            self._replaced |= set(names).difference(job.others)
-            stale = set(map(model_of, earlier))
-            plain = (
-                n for n in job.new_names.values() if model_of(n) in stale and not variant_of(n.name)
-            )
-            self._note_renewed(add_variant(output, plain, self._label, move=False))
+        job.add_variant(self.label, earlier, self._reports[CHECKPOINT])
+        self._renewed += earlier
+        self._replaced |= {*earlier, *(() if options.variant else set(names) - set(job.others))}
 
-    def _convert_graph(self, part: Part, options: Options) -> Report:
+    def _convert_graph(self, part: Part, options: Options) -> bool:
         from narrowcast.formats import onnx
         from narrowcast.formats.onnx.folder import data_files
 
+        gc.collect()  # the last model's graph is full of cycles
         places = data_files(part, self.folder.parts, self.folder.files)
         options = replace(options, data_files={self.source / f: to for f, to in places.items()})
-        return onnx.convert(self.source / part.name, self.output / part.name, options)
+        job = partial(onnx.convert, self.source / part.name, self.output / part.name, options)
+        return self._attempt(str(part.name), self.folder.size(part.files), job)
 
     def _finish_graphs(self, converted: list[Part]) -> None:
         """Give the results their names as variants, and keep the folder in step with them."""
         from narrowcast.formats.onnx import loaders
         from narrowcast.formats.onnx.folder import part_at, refuse_mismatch
 
-        output, options, results = self.output, self._options, []
-        if options.policy.io != "keep":
+        folder, output, io = self.folder, self.output, self.options.policy.io
+        if io != "keep":
             after = {part.name: part_at(output, part.name) for part in converted}
-            refuse_mismatch(self.source, [(p, after.get(p.name, p)) for p in self.folder.parts])
-            results = [] if options.variant else list(after.values())
-        written = {}
-        for part in converted:
-            added = self._add_graph_variants(part) if self._label else []
-            written[part.name] = added[0] if added else part.name
-            results += (part_at(output, name) for name in added)
-        # A data file goes only if no model that is copied reads it.
-        staying = (part for part in self.folder.parts if part.name in self._copied)
-        self._replaced |= set() if options.variant else _files_of(converted)
-        self._replaced -= _files_of(staying)
-        self._copy(set(self.folder.files) - self._replaced)
-        self._notes += loaders.update_js_configs(output, results)
-        if misnamed := [
-            name for name in written.values() if variant_of(str(name)) in FLOAT32_LABELS
-        ]:
-            self._notes.append(
-                f"Converted, though the name says float32: {listing(misnamed)}. Rename these if "
-                "no config names them."
-            )
-        if written:
-            left = [name for name in self._copied if not variant_of(str(name))]
-            self._notes.append(loaders.how_to_load(output, written, left, options.policy.io))
+            refuse_mismatch(self.source, [(p, after.get(p.name, p)) for p in folder.parts])
+        names = {part.name: self._add_graph_variants(part.name) for part in converted}
+        copied = [Name(name) for name, report in self._reports.items() if report.copied]
+        self._replaced |= folder.files_of(
+            {*self._renewed, *(() if self.options.variant else names)}
+        )
+        self._replaced -= folder.files_of(copied)  # data that a copied model reads too
+        self._copy(set(folder.files) - self._replaced)
+        new = [name for old, own in names.items() for name in own if name != old or io != "keep"]
+        self._notes += loaders.update_js_configs(output, [part_at(output, name) for name in new])
+        if names:
+            written = {old: own[-1] for old, own in names.items()}
+            plain = [name for name in copied if name.suffix and not variant_of(str(name))]
+            self._notes.append(loaders.how_to_load(output, written, plain, io))
 
-    def _add_graph_variants(self, part: Part) -> list[Name]:
-        """Under --variant, move a result to its new name. Any earlier result is replaced too."""
+    def _add_graph_variants(self, model: Name) -> list[Name]:
+        """Write a result in place of any earlier one, or move it there. Gives its names."""
         from narrowcast.formats.onnx import loaders
 
-        folder, output = self.folder, self.output
-        new = loaders.variant_name(self.source, part.name, self._label)
-        earlier = [name for name in self._copied if _is_same_variant(name, new)]
-        earlier = [name for name in earlier if name not in folder.kept]
-        is_moved = self._options.variant and new != part.name
-        names = list(dict.fromkeys([new] * is_moved + earlier))
+        new = loaders.variant_name(self.source, model, self.label) if self.label else model
+        earlier = self.folder.earlier_variants([model], variant_of(new.name) if self.label else "")
+        planned = self.options.policy.overrides.parts  # a plan names only those that stayed
+        earlier = [n for n in earlier if self._reports[str(n)].copied and str(n) not in planned]
+        is_moved = self.options.variant and new != model
+        if is_moved and (new in self.folder.kept or (self.output / new).exists()):
+            raise UsageError(
+                f"{self.source}: {new} is needed for a result, and for another model; "
+                "leave out --variant, or move one of them away"
+            )
+        names = [*(name for name in earlier if name != new or not is_moved), *[new] * is_moved]
+        loaders.write_variants(self.output, model, names, move=is_moved)
+        if (settings := Name(f"{model}.json")) in self.folder.files:  # as a Piper voice has
+            for name in names:
+                copy_file(self.source / settings, self.output / f"{name}.json")
         for name in earlier:
-            del self._copied[name]
-        self._replaced |= {*earlier, *_files_of(p for p in folder.parts if p.name in earlier)}
-        self._refuse_clash(names, output)
-        for name in names:
-            files = loaders.write_variant(output, part.name, name)
-            if (settings := Name(f"{part.name}.json")) in folder.files:  # as a Piper voice has
-                copy_file(self.source / settings, output / f"{name}.json")
-        if is_moved:
-            for file in files:
-                file.unlink()
-            next(r for r in self._reports if r.part == str(part.name)).destination = output / new
-        self._note_renewed(earlier)
-        return names
-
-    def _refuse_clash(self, names: list[Name], taken: Path | None = None) -> None:
-        for name in names:
-            if name in self.folder.kept or (taken and (taken / name).exists()):
-                raise UsageError(
-                    f"{self.source}: {name} is needed for a result, and for another model; "
-                    "leave out --variant, or move one of them away"
-                )
-
-    def _note_renewed(self, names: list[Name]) -> None:
-        if names:
-            self._notes.append(f"An earlier conversion is replaced by this one: {listing(names)}.")
+            del self._reports[str(name)]
+        self._renewed += earlier
+        self._reports[str(model)].destination = self.output / (new if is_moved else model)
+        return names if is_moved else [model, *names]
 
     def _copy(self, names: Iterable[Name]) -> None:
         """Those that the result does not have yet."""
         missing = sorted(name for name in names if not (self.output / name).exists())
         for done, name in enumerate(missing):
-            self._options.progress("Copying", done, len(missing))
+            self.options.progress("Copying", done, len(missing))
             copy_file(self.source / name, self.output / name)
 
 
@@ -337,33 +269,3 @@ def _variant_label(options: Options) -> str:
             "--dequantize or --layout; leave it out"
         )
     return ""
-
-
-def _is_same_variant(a: Name, b: Name) -> bool:
-    """Loaders spell names in their own ways, as `model_fp16.onnx` and `model.fp16.onnx`."""
-    return len({(n.parent, without_variant(n.name), variant_of(n.name)) for n in (a, b)}) == 1
-
-
-def _files_of(parts: Iterable[Part]) -> set[Name]:
-    return {file for part in parts for file in part.files}
-
-
-def _overall(reports: list[Report]) -> Verification:
-    """The verdict on the whole is the worst of its parts'."""
-    checks = {r.part: r.verification or Verification("skipped", "it was not run") for r in reports}
-    if not checks:
-        return Verification("skipped", "no model changed")
-    name = worst_of(checks)
-    worst, every = checks[name], checks.values()
-    reasons = {check.reason for check in every}
-    return Verification(
-        worst.status,
-        worst.reason and (f"{name}: {worst.reason}" if len(reasons) > 1 else worst.reason),
-        "made-up" if any(check.inputs == "made-up" for check in every) else worst.inputs,
-        max(check.batches for check in every),
-        worst.tolerance,
-        [replace(d, name=f"{part}/{d.name}") for part, c in checks.items() for d in c.outputs],
-        device=worst.device,
-        steps=max(check.steps for check in every),
-        narrow_sum_error=max(filter(None, (c.narrow_sum_error for c in every)), default=None),
-    )

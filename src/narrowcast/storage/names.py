@@ -58,6 +58,11 @@ def unsharded(name: str) -> str:
     return INDEX.sub(r"\2\1", SHARD_NUMBER.sub("", name))
 
 
+def plain_name(name: Name) -> Name:
+    """What the files of a model in one format have in common: no variant, and no shard."""
+    return name.parent / without_variant(unsharded(name.name))
+
+
 def format_rank(name: Name) -> int:
     """The format of a file of weights or of an index, as a key of `FORMATS` or else `OTHER`."""
     whole = unsharded(name.name).lower()

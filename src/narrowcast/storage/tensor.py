@@ -4,19 +4,18 @@ import math
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 from msgspec import Struct
 from msgspec.structs import replace
 
-from narrowcast.errors import InputError, SourceChangedError
+from narrowcast.errors import InputError
 from narrowcast.numeric.encodings import Encoding
 from narrowcast.numeric.formats import Format
-
-if TYPE_CHECKING:
-    from narrowcast.storage.workers import Workspace
+from narrowcast.storage.workers import Extent as Extent
+from narrowcast.storage.workers import Workspace
 
 type Array = npt.NDArray[Any]
 MAX_RANK = 64  # NumPy's limit
@@ -24,22 +23,8 @@ MAX_RANK = 64  # NumPy's limit
 NUMPY_TYPES = ("bool", "complex64", "complex128")  # without a format, but readable
 
 
-class Extent(Struct, frozen=True):
-    """A run of bytes in a file."""
-
-    path: Path
-    offset: int
-    size: int
-    owner: object = None  # keeps a scratch file alive
-
-
 def cut_short(path: Path) -> InputError:
     return InputError(f"{path}: the file is cut short; copy or download it again")
-
-
-def source_changed(path: Path) -> SourceChangedError:
-    """Readers check every extent against the file's size, so a later short read means this."""
-    return SourceChangedError(f"{path}: the source changed while it was being read; run again")
 
 
 class Computed:  # not an ABC, whose `isinstance` is slow for files of 100,000 tensors
@@ -132,8 +117,6 @@ class Tensor(Struct, frozen=True):
         data, size = self.data, self.nbytes
         if not isinstance(data, Extent | Computed):
             return np.frombuffer(memoryview(data).toreadonly(), np.uint8, size)
-        from narrowcast.storage.workers import Workspace  # which imports this module
-
         out = np.empty(size, np.uint8)
         with closing(Workspace()) as space:
             if isinstance(data, Computed):

@@ -1,6 +1,5 @@
 """Threads that share a list of jobs, each with its own buffers and open files."""
 
-import os
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
@@ -10,13 +9,22 @@ from pathlib import Path
 from typing import cast
 
 import numpy as np
+from msgspec import Struct
 
+from narrowcast.errors import SourceChangedError
 from narrowcast.numeric.threads import core_count
-from narrowcast.storage.tensor import Extent, source_changed
 
 MAX_OPEN_FILES = 4  # for each thread: a model may have thousands of data files
 SMALL_BUFFER = 512  # buffered files retry short reads and writes; larger ones would read ahead
-POSITIONED = hasattr(os, "preadv")  # one system call, not two; the file object does what it leaves
+
+
+class Extent(Struct, frozen=True):
+    """A run of bytes in a file."""
+
+    path: Path
+    offset: int
+    size: int
+    owner: object = None  # keeps a scratch file alive
 
 
 class Workspace:
@@ -44,19 +52,17 @@ class Workspace:
         if not isinstance(data, Extent):
             out[:] = memoryview(data).cast("B")[start : start + len(out)]
             return
-        file, offset = self.file(data.path), data.offset + start
-        done = os.preadv(file.fileno(), [out], offset) if POSITIONED else 0
-        if done < len(out):
-            file.seek(offset + done)
-            if done + file.readinto(out[done:]) < len(out):
-                raise source_changed(data.path)
+        file = self.file(data.path)
+        file.seek(data.offset + start)
+        if file.readinto(out) < len(out):  # readers check every extent against the file's size
+            raise SourceChangedError(
+                f"{data.path}: the source changed while it was read; run again"
+            )
 
     def write_at(self, path: Path, data: memoryview, offset: int) -> None:
         file = self.file(path, "r+b")
-        done = os.pwrite(file.fileno(), data, offset) if POSITIONED else 0
-        if done < len(data):
-            file.seek(offset + done)
-            file.write(data[done:])
+        file.seek(offset)
+        file.write(data)
 
     def close(self) -> None:
         while self._files:

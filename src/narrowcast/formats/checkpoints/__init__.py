@@ -50,6 +50,7 @@ def convert_folder(job: CheckpointConversion) -> Report:
         report.destination = job.output if forced else None
         outcome = "written as forced, but wrong" if forced else "nothing was written"
         raise ToleranceError(f"{job.source}: {outcome}, as {report.verification.reason}", report)
+    report.destination = job.output
     return report
 
 

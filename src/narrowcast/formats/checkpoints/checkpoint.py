@@ -1,7 +1,7 @@
 """Converting the models of a checkpoint folder, and keeping the files that describe them true."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,17 @@ from narrowcast.errors import InputError, UnverifiedError
 from narrowcast.formats.checkpoints.config import Config, write_json
 from narrowcast.formats.checkpoints.folder import Index, ShardedModel, read_folder
 from narrowcast.formats.checkpoints.models import Result, convert_models, prepared
-from narrowcast.formats.checkpoints.variants import renamed, side_files, spare_variants
+from narrowcast.formats.checkpoints.variants import (
+    renamed,
+    side_files,
+    spare_variants,
+    write_variant,
+)
 from narrowcast.formats.checkpoints.verification import WrittenModel, overall
 from narrowcast.options import Options
 from narrowcast.reasons import Reason
-from narrowcast.results import Verification
-from narrowcast.storage.names import Name, copies, listing
+from narrowcast.results import Report, Verification
+from narrowcast.storage.names import Name, copies, listing, plain_name
 from narrowcast.storage.pieces import size_of
 
 
@@ -88,6 +93,19 @@ class CheckpointConversion:
                 "leave out --inputs and --tolerance"
             )
         return verdict
+
+    def add_variant(self, label: str, earlier: Collection[Name], report: Report) -> None:
+        """Copy the result in place of an earlier variant, or under --variant move it there."""
+        renewed, move = set(map(plain_name, earlier)), self.options.variant
+        for old, new in self.new_names.items():
+            if move or plain_name(old) in renewed:
+                write_variant(self.output / new, label, move=move)
+        if move:  # the source's weights stay, and so must its configs
+            configs = tuple(str(model.config_name) for model in self.models if model.config_name)
+            for config in configs:
+                (self.output / config).unlink()
+            report.notes = [note for note in report.notes if not note.startswith(configs)]
+            report.notes.append(f'Load the result with from_pretrained(..., variant="{label}").')
 
     def _rewrite(self, result: Result, model: ShardedModel, pins: Mapping[str, Reason]) -> Config:
         """Write the weights again, with more of one model's tensors wide."""

@@ -8,10 +8,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from narrowcast.errors import UsageError
 from narrowcast.formats.checkpoints.config import read_json, write_json
 from narrowcast.numeric.formats import BY_NAME, Format
 from narrowcast.options import Options, Policy
-from narrowcast.storage.names import INDEX, PYTORCH, Name, format_rank, model_of, variant_of
+from narrowcast.storage.names import INDEX, Name, model_of, variant_of
 
 LABEL_PLACE = re.compile(r"(?=(-\d+-of-\d+)?\.\w+$)")  # before the shard's number, or the suffix
 
@@ -56,34 +57,19 @@ def side_files(names: Collection[Name], options: Options) -> set[Name]:
     return {name for name in beside if renamed(name, options).suffix != name.suffix}
 
 
-def earlier_variant(names: Iterable[Name], shards: Collection[Name], label: str) -> set[Name]:
-    """The files with this label, of models that also have plain ones to convert."""
-    plain = {model_of(name) for name in shards if not variant_of(name.name)}
-    return {
-        name
-        for name in names
-        if label and f".{label}" in name.name and variant_of(name.name) == label
-        if format_rank(name) <= PYTORCH and model_of(name) in plain
-    }
-
-
-def add_variant(folder: Path, names: Iterable[Name], label: str, *, move: bool) -> list[Name]:
-    """Give written shards and indexes names with the label: instead of theirs, or as copies."""
-    added = []
-    for name in names:
-        path, new = folder / name, name.with_name(_labelled(name.name, label))
-        if new == name:
-            continue
-        if INDEX.search(name.name):
-            index = read_json(path)
-            places = {key: _labelled(file, label) for key, file in index["weight_map"].items()}
-            write_json(folder / new, index | {"weight_map": places})
-            if move:
-                path.unlink()
-        else:
-            (path.move if move else path.copy)(folder / new)
-        added.append(new)
-    return added
+def write_variant(path: Path, label: str, *, move: bool) -> None:
+    """Give a shard or an index a name with the label: instead of its own, or as a copy."""
+    if (new := path.with_name(_labelled(path.name, label))) == path:
+        return
+    if new.exists():
+        raise UsageError(
+            f"{new.name}: --variant needs that name, so it cannot be kept; move it away"
+        )
+    (path.move if move else path.copy)(new)
+    if INDEX.search(new.name):
+        index = read_json(new)
+        places = {key: _labelled(file, label) for key, file in index["weight_map"].items()}
+        write_json(new, index | {"weight_map": places})
 
 
 def _labelled(name: str, label: str) -> str:

@@ -43,15 +43,16 @@ def variant_name(folder: Path, model: Name, label: str) -> Name:
     return model.with_stem(f"{without_variant(model.stem)}{separator}{label}")
 
 
-def write_variant(folder: Path, model: Name, name: Name) -> list[Path]:
-    """Write a model again under another name, which its external data needs too.
-
-    Returns the files of the model under its old name.
-    """
+def write_variants(folder: Path, model: Name, names: Sequence[Name], *, move: bool) -> None:
+    """Write a model again under other names, which its external data needs too."""
+    if not names:
+        return
     source = read(folder / model)
-    places = {file: _data_name(name, number) for number, file in enumerate(source.files[1:])}
-    writer.write(source, folder / name, [], Options(data_files=places))
-    return source.files
+    for name in names:
+        places = {file: _data_name(name, number) for number, file in enumerate(source.files[1:])}
+        writer.write(source, folder / name, [], Options(data_files=places))
+    for file in source.files if move else ():
+        file.unlink()
 
 
 def how_to_load(
