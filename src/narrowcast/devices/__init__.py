@@ -12,6 +12,7 @@ from narrowcast.devices import effects
 from narrowcast.devices.effects import AVOIDED, Effect, Row
 from narrowcast.devices.kernel_table import Binding, kernels
 from narrowcast.ir.graph import Node
+from narrowcast.numeric.formats import FLOAT32
 
 
 class Device(Struct, frozen=True, eq=False, dict=True):
@@ -28,6 +29,8 @@ class Device(Struct, frozen=True, eq=False, dict=True):
     def has_kernel(self, domain: str, op: str, version: int, binding: Binding = ()) -> bool:
         """`version` is that of the operator's schema. Variables left out may take any type."""
         pairs = list(binding)
+        if any((op, name) in self.float32_only and f is not FLOAT32 for name, f in pairs):
+            return False
         return any(
             kernel.serves(version) and all(kernel.accepts(*pair) for pair in pairs)
             for kernel in kernels(self.name, domain, op)

@@ -112,7 +112,6 @@ def test_group_norm_keeps_float32_gamma_and_beta_for_cuda(device, expected):
     model = between_convolutions(body, gamma=normal(8), beta=normal(8), **CONTRIB)
     result = narrowcast.convert(model, verify=False, device=device, force="*").model
     assert operand_types(result, "GroupNorm") == [HALF, expected, expected]
-    assert stored(result)["gamma"] == expected
 
 
 def test_the_cpu_gets_float16_storage():

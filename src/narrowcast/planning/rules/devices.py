@@ -1,6 +1,7 @@
 """The limits of the device that a result is for. Not even --force lifts these pins.
 
 1. A node never loses a kernel: what ran on the device stays there, and what ran at all still runs.
+   Nor does it get one that is faulty.
 2. Every result still loads on the CPU provider, on which all others fall back.
 3. A device that gains nothing from computing in 16 bits only stores in them.
 """
@@ -12,9 +13,10 @@ from itertools import product
 from narrowcast.devices import CPU, Device
 from narrowcast.devices.effects import Effect
 from narrowcast.ir.graph import Graph, Node, Operation, Role, Schema, TypeVariable, Value
-from narrowcast.ir.traversal import SCALING
+from narrowcast.ir.traversal import SCALING, downstream, makers
 from narrowcast.numeric.formats import BFLOAT16, FLOAT16, FLOAT32, HALVES, INT64, Format
 from narrowcast.planning.analysis import Analysis, Pin, is_half
+from narrowcast.planning.fusions import constants
 from narrowcast.reasons import Reason, Why
 
 type Binding = tuple[tuple[str, Format], ...]
@@ -38,7 +40,6 @@ def limits(analysis: Analysis) -> Iterator[Pin]:
         reason = Reason(Why.NO_FASTER, device.name)
         yield from ((v, reason) for v in graph.variables if v.node and _narrows(v))
     yield from _lost_kernels(graph, device)
-    yield from _float32_operands(graph, device)
     yield from _avoided_kernels(graph, device, Effect.UNEMULATED)
     for other in (device, *device.also):
         yield from _avoided_kernels(graph, other, Effect.FAULTY)
@@ -117,32 +118,17 @@ def _runs_on_cpu(schema: Schema, binding: Binding) -> bool:
     return CPU.has_kernel(*schema, binding) or CPU.has_kernel(*schema, wide)
 
 
-def _float32_operands(graph: Graph, device: Device) -> Iterator[Pin]:
-    operators = {op for op, _ in device.float32_only}
-    for node in (node for node in graph.nodes if node.op in operators):
-        for port in node.inputs:
-            variable = port.variable
-            if variable and (node.op, variable.parameter) in device.float32_only:
-                reason = Reason(Why.FLOAT32_ONLY, f"{node.op} on {device.name}")
-                stored = port.value.variable if port.value.tensor else None
-                yield from ((v, reason) for v in (variable, stored) if v and v.source is FLOAT32)
-
-
 def _optimizer_faults(graph: Graph) -> Iterator[Pin]:
     """Types that have a kernel, but on which onnxruntime's optimizer fails."""
-    constant, from_shapes = set(graph.stored), set[Value]()
-    for node in graph.nodes:
-        data = node.data
-        if data and constant.issuperset(data):
-            constant.update(node.outputs)
-        reads_sizes = not from_shapes.isdisjoint(data)
-        if node.role is Role.SHAPE or (reads_sizes and node.role is not Role.PRODUCT):
-            from_shapes.update(node.outputs)
-        if node.role is Role.RANGE and reads_sizes:
+    constant = constants(graph)
+    shapes = (value for node in graph.nodes if node.role is Role.SHAPE for value in node.outputs)
+    for node in makers(downstream(shapes, lambda node: node.role is not Role.PRODUCT)):
+        if node.role is Role.RANGE:
             reason = Reason(Why.QUIRK, "fails to load a Range over a known size in any other type")
             yield from ((v, reason) for v in node.variables if v.source is INT64)
-        elif node.schema and node.operation is Operation.MATMUL and not constant.isdisjoint(data):
-            for factor in (value for value in data[:2] if value not in constant):
+    for node in graph.nodes:
+        if node.schema and node.operation is Operation.MATMUL and constant.intersection(node.data):
+            for factor in (value for value in node.data[:2] if value not in constant):
                 yield from _fused_transposes(factor, constant)
 
 
