@@ -187,3 +187,14 @@ def test_block_quantized_weights_get_float16_scales(zero_points):
     report = converted(model, {"ids": np.arange(8)}, runners=[run], verify=True)
     assert report.verified and SINGLE not in stored(report.model).values()
     assert not [d for d in report.decisions if d.kind == "node" and not d.converted]
+
+
+def test_a_kernel_whose_error_is_not_known_stays_wide_on_its_device():
+    model = between_convolutions("p = ReduceProd <axes = [1]> (a) b = Add(a, p)")
+    assert "is not known" in kept(converted(model, device="webgpu", force="*"))["p"]
+
+
+def test_a_result_for_webgpu_says_what_it_needs():
+    model = dense("h = MatMul(x, W) y = MatMul(h, W)")
+    assert "shader-f16" in " ".join(converted(model, device="webgpu").notes)
+    assert not converted(model, device="webgpu", weights_only=True).notes
