@@ -1,6 +1,7 @@
 """Every part of what the user gives is run, or named."""
 
 import numpy as np
+import onnx
 import pytest
 import soundfile
 from PIL import Image
@@ -93,3 +94,15 @@ def test_settings_may_have_a_decimal_point_and_damaged_ones_are_named(tmp_path, 
     (tmp_path / "config.json").write_text('{"model_type": "a",}')
     [note] = narrowcast.convert(listener, tmp_path / "out.onnx").notes
     assert "config.json cannot be read" in note
+
+
+@pytest.mark.parametrize("source", ["m", "m/a.onnx"])
+def test_what_lies_beside_arrays_or_test_data_is_named(tmp_path, source):
+    for name in "ab":
+        saved(tmp_path, dense("y = MatMul(x, W)"), f"m/{name}.onnx")
+    (samples := tmp_path / "samples").mkdir()
+    for name in ("input_0.pb", "output_0.pb"):
+        onnx.save_tensor(onnx.numpy_helper.from_array(normal(4, 32)), samples / name)
+    (samples / "notes.txt").write_text("Four rows.")
+    notes = " ".join(narrowcast.convert(tmp_path / source, inputs=samples).notes)
+    assert "notes.txt" in notes and ".pb" not in notes

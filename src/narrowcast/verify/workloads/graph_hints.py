@@ -6,8 +6,8 @@ from contextlib import closing
 
 import numpy as np
 
-from narrowcast.ir.graph import Node, Port, Role, Use, Value
-from narrowcast.ir.traversal import CARRIERS, SCALING
+from narrowcast.ir.graph import Node, Operation, Port, Role, Use, Value
+from narrowcast.ir.traversal import CARRIERS, SCALING, downstream
 from narrowcast.storage.tensor import Array, Tensor
 from narrowcast.storage.tiles import read_run
 from narrowcast.storage.workers import Workspace
@@ -23,13 +23,7 @@ OUTLIERS_OF_A_KIND = 2
 
 def readers(value: Value, through: frozenset[Role] = CARRIERS) -> Iterator[Port]:
     """The ports that read a value, or what plain rearranging makes of it."""
-    pending, seen = [value], {value}
-    while pending:
-        for port in pending.pop().uses:
-            yield port
-            if port.node and port.node.role in through and port.use is Use.DATA:
-                pending += [made for made in port.node.outputs if made not in seen]
-                seen.update(port.node.outputs)
+    return (port for v in downstream([value], lambda node: node.role in through) for port in v.uses)
 
 
 def first_filter(value: Value) -> tuple[int, ...] | None:
@@ -85,7 +79,7 @@ def outlier_tokens(value: Value) -> list[int]:
     for node in (node for node in nodes if node and node.data):
         source = node.data[0]
         # A table that is tied to the output layer may be stored with a column for each token.
-        turned = bool(source.node and source.node.op == "Transpose")
+        turned = bool(source.node and source.node.operation is Operation.TRANSPOSE)
         table = source.node.data[0].tensor if source.node and turned else source.tensor
         shape = table.shape if table and table.format and table.count else ()
         if table and len(shape) == 2 and shape[turned] == node.terms:
@@ -147,7 +141,8 @@ def is_additive(mask: Value) -> bool:
 
 
 def is_filtered(value: Value) -> bool:
-    return any(port.node and port.node.op in ("Conv", "STFT") for port in readers(value))
+    filters = Operation.CONVOLUTION, Operation.STFT
+    return any(port.node and port.node.operation in filters for port in readers(value))
 
 
 def is_compared(value: Value) -> bool:

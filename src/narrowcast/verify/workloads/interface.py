@@ -32,6 +32,8 @@ from narrowcast.verify.workloads.specs import (
 # How exporters name the models that follow an encoder. optimum exports one decoder for the prompt,
 # and another "with past" for the tokens after it.
 DECODERS, LATER = r"(cached_|uncached_)?(decoder?|joiner)(_with_past)?", "_with_past"
+# The settings that give sizes to the axes of a kind.
+SIZED_BY = {InputKind.STATE: guessing.HEADS, InputKind.PICTURE: ("crop_size", "size", "image_size")}
 
 
 class Interface:
@@ -51,7 +53,9 @@ class Interface:
         self.reads_text = any(kind in TEXT for kind, _ in kinds.values())
         self.streams = bool(self.state) and not self.reads_text
         self.picture_settings = pictures.Settings(self.folder, self.profile)
-        self.stated_sizes: dict[str, int] = {}  # by `AxisRole`; the model may take others too
+        # By `AxisRole`. The model may take other sizes too.
+        has_pictures = any(kind is InputKind.PICTURE for kind, _ in kinds.values())
+        self.stated_sizes = self.picture_settings.exact_size() if has_pictures else {}
         self.subjects: dict[str, InputSpec] = {}  # what each mask, length or the like describes
         made: dict[str, InputSpec] = {}
         for declared in sorted(model.inputs, key=lambda d: _order(kinds[d.name][0])):
@@ -146,8 +150,11 @@ class Interface:
             source += "; shape: --input-shape"
             if kind in DATA and 0 in self._shapes[name]:
                 raise InputError(f"--input-shape: {name!r} would be empty, and verify nothing")
-        elif file := self._take_sizes(kind, axes, clues.dims):
-            source += f"; sizes: {file}"
+        elif kind in SIZED_BY and (file := self.folder.file_of(*SIZED_BY[kind])):
+            varying = (a for a, dim in zip(axes, clues.dims, strict=True) if isinstance(dim, str))
+            source += f"; sizes: {file}" * any(
+                a.size or a.role in self.stated_sizes for a in varying
+            )
         usual: tuple[float | tuple[float, ...], ...] = clues.usual
         if (vector := self.profile.vectors.get(name)) and clues.dims == (len(vector),):
             stated = ((self.folder.setting(key), default) for key, default in vector.items())
@@ -167,25 +174,6 @@ class Interface:
             advice = "give it with --input-shape, as in 1,80,frames"
             raise InputError(f"--input-kind: {name!r} has no number of frequencies; {advice}")
         return spec
-
-    def _take_sizes(self, kind: InputKind, axes: list[Axis], dims: Dims) -> str:
-        """Note the sizes that the settings give to axes that may vary, and name their file."""
-        varying = {
-            axis.role: axis for axis, d in zip(axes, dims, strict=True) if isinstance(d, str)
-        }
-        if kind is InputKind.STATE and any(axis.size for axis in varying.values()):
-            return self.folder.file_of(*guessing.HEADS)
-        if AxisRole.FRAMES in varying and (frames := self.folder.number("nb_max_frames")):
-            self.stated_sizes[AxisRole.FRAMES] = frames
-            return self.folder.file_of("nb_max_frames")
-        if (
-            kind is InputKind.PICTURE
-            and AxisRole.WIDTH in varying
-            and (size := self.picture_settings.exact_size())
-        ):
-            self.stated_sizes |= zip((AxisRole.HEIGHT, AxisRole.WIDTH), size, strict=True)
-            return self.folder.file_of("crop_size", "size", "image_size")
-        return ""
 
 
 def guesses_for(opened: Callable[[], Original], checks: Checks) -> list[Guess]:

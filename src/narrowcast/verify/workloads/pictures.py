@@ -55,14 +55,14 @@ class Settings:
         if other:
             raise ValueError(f"{min(other)!r} is not supported")
 
-    def exact_size(self) -> Size | None:
+    def exact_size(self) -> dict[str, int]:
         """The size that every prepared picture has, if the settings give one."""
         with suppress(*MALFORMED):
             wide, tall = (self.geometry(size)[2] for size in ((600, 800), (800, 600)))
             if wide == tall:
-                return wide
+                return {"height": wide[0], "width": wide[1]}
         side = self.folder.number("image_size", most=LONGEST_SIDE)
-        return (side, side) if side else None
+        return {"height": side, "width": side} if side else {}
 
     def geometry(self, size: Size) -> tuple[Size, Size, Size]:
         """What a picture is resized to, what is cut from its centre, and what that is padded to."""

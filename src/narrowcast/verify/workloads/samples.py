@@ -70,11 +70,11 @@ def _read(
 ) -> Iterator[tuple[Path, Loose | Path | None]]:
     if not exists(path):
         raise MissingFileError(f"{path}: no such file or folder, for --inputs; check the path")
-    if read_own and (own := read_own(path)) is not None:
+    if (own := read_own(path) if read_own else None) is not None:
         yield path, own
     elif not path.is_dir():
         yield path, path if path.suffix.lower() in MEDIA else _load(path)
-    elif path.resolve() not in visited:  # links may lead round in a circle
+    if path.is_dir() and path.resolve() not in visited:  # links may lead round in a circle
         visited.add(path.resolve())
         members = [member for member in sorted(path.iterdir()) if not member.name.startswith(".")]
         arrays = [member for member in members if member.suffix.lower() == ".npy"]
@@ -84,7 +84,7 @@ def _read(
         for member in members:
             if member.is_dir() or member.suffix.lower() in (".npz", ".npy", *MEDIA):
                 yield from _read(member, names, read_own, visited)
-            else:
+            elif own is None or member.suffix.lower() != ".pb":  # those were read, or are outputs
                 yield member, None
 
 
@@ -92,31 +92,29 @@ def suited[T](
     samples: Sequence[Given], prepare: Callable[[Given], T], checks: Checks, notes: list[str]
 ) -> Iterator[tuple[Given, T]]:
     """Each sample that `prepare` does not find `Unsuited`, with what it makes of it."""
-    refusals: dict[int, Unsuited] = {}
+    refusals: list[tuple[Given, Unsuited]] = []
     taken: dict[int, bool] = {}  # for each thing that the user named: whether its arrays were
-    unused = []
+    tell = checks.on_sample or (lambda *_: None)
     for given in sorted(samples, key=lambda given: isinstance(given.content, Path)):
-        is_array, refusal = not isinstance(given.content, Path), None
-        # Arrays are prepared samples, so what lies beside them is their sources or notes.
-        if taken.get(id(given.sample)) and not is_array:
-            unused.append(given.origin)
-            continue
+        is_array = not isinstance(given.content, Path)
         try:
+            # Arrays are prepared samples, so what lies beside them is their sources or notes.
+            if taken.get(id(given.sample)) and not is_array:
+                raise Unsuited(f"{given.origin}: lies beside arrays")
             made = prepare(given)
         except Unsuited as error:
             if is_array and not checks.on_sample:
                 raise
-            refusals.setdefault(id(given.sample), refusal := error)
-            unused.append(given.origin)
-        else:
-            taken[id(given.sample)] = is_array
-            yield given, made
-        if checks.on_sample:
-            checks.on_sample(given.sample, str(given.origin), refusal)
+            refusals.append((given, error))
+            tell(given.sample, str(given.origin), error)
+            continue
+        taken[id(given.sample)] = is_array
+        tell(given.sample, str(given.origin), None)
+        yield given, made
     if not checks.on_sample:  # a folder of pictures or sound may hold labels too
-        for sample in (sample for sample in refusals if sample not in taken):
-            raise refusals[sample]
-        notes += _passed_over(unused, "the model runs on the other files")
+        if refused := [error for given, error in refusals if id(given.sample) not in taken]:
+            raise refused[0]
+        notes += _passed_over([given.origin for given, _ in refusals], "the other files were run")
 
 
 def texts(path: Path) -> list[str]:
