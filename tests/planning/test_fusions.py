@@ -31,3 +31,11 @@ def test_a_gelu_stays_whole():
     text = f"g (float[N,32] x) => (float[N,32] y) {{ {body} }}"
     model = build(text, root=2**0.5, one=1.0, half=0.5)
     assert pins(model, keep_op=("Erf",)).keys() == {"x", *"atuwg"}
+
+
+def test_a_fused_attention_converts_whatever_its_mask_filter_value():
+    text = """g (float[B,S,8] x, int32[B,S] mask) => (float[B,S,8] y) { h = MatMul(x, U)
+        a = com.microsoft.Attention <num_heads = 2, mask_filter_value = -3.4e38> (h, Q, b, mask)
+        y = MatMul(a, U) }"""
+    model = build(text, domains=["com.microsoft"], U=normal(8, 8), Q=normal(8, 24), b=normal(24))
+    assert "a" not in pins(model)

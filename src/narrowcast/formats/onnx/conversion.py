@@ -13,11 +13,11 @@ from narrowcast.errors import InputError
 from narrowcast.formats.onnx.emitter.emitter import emit
 from narrowcast.formats.onnx.files import functions, writer
 from narrowcast.formats.onnx.files.model import OnnxModel
-from narrowcast.formats.onnx.files.opset import upgraded
 from narrowcast.formats.onnx.files.reader import read
 from narrowcast.formats.onnx.files.tidying import tidy
 from narrowcast.formats.onnx.importer.graphs import describe
 from narrowcast.formats.onnx.importer.scopes import Description
+from narrowcast.formats.onnx.opset import upgraded
 from narrowcast.formats.onnx.rewrites import rewrite
 from narrowcast.numeric.formats import BFLOAT16, FLOAT16
 from narrowcast.options import Options

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from narrowcast.formats.onnx.files.opset import raised
 from narrowcast.formats.onnx.importer.graphs import describe
+from narrowcast.formats.onnx.opset import raised
 from narrowcast.formats.onnx.rewrites.draft import Draft
 from narrowcast.ir.graph import Node, Value
 from narrowcast.ir.traversal import downstream

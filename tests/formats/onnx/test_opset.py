@@ -3,7 +3,7 @@ from support.onnx_models import dense
 
 from narrowcast.devices import CUDA
 from narrowcast.formats.onnx.files.model import OnnxModel, bodies
-from narrowcast.formats.onnx.files.opset import raised
+from narrowcast.formats.onnx.opset import raised
 
 BRANCHES = """h = MatMul(x, W) y = If (c) <
     then_branch = a () => (float[N,32] t) { t = Relu(h) },

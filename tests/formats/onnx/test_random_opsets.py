@@ -5,7 +5,7 @@ import pytest
 from support.onnx_models import build, normal, run_unoptimized
 
 from narrowcast.formats.onnx.files import reader, writer
-from narrowcast.formats.onnx.files.opset import raised
+from narrowcast.formats.onnx.opset import raised
 
 # Steps whose operators changed between opsets, each with the first and the last opset that it
 # suits. Each takes `x`, which is 2x4x6x6, to a float `o`. A list in braces is a random choice.
