@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from narrowcast.formats.checkpoints.config import CONFIG, Config, stated_type, with_type, write_json
-from narrowcast.formats.checkpoints.folder import Name, ShardedModel
+from narrowcast.formats.checkpoints.folder import ShardedModel
 from narrowcast.formats.checkpoints.roles import Role
 from narrowcast.formats.checkpoints.runner import architecture_of, refuse_too_large
 from narrowcast.numeric.encodings import SCALED
@@ -21,6 +21,7 @@ from narrowcast.options import Options
 from narrowcast.planning.weights import listed
 from narrowcast.reasons import Reason, Why
 from narrowcast.results import Decision, Verification, worst_of
+from narrowcast.storage.names import Name
 from narrowcast.verify.workloads.episodes import CannotRun
 
 if TYPE_CHECKING:
@@ -99,7 +100,8 @@ class WrittenModel:
     def _advice(self, verdict: Verification) -> str:
         if not any(found.problem for found in verdict.outputs):
             return "choose a wider type, or raise --tolerance"
-        other = EXPERTS_ADVICE if self._has_experts_in_doubt() else "choose a wider type"
+        other = EXPERTS_ADVICE if self._has_experts_in_doubt() else "choose a type without scales"
+        other = other if any(d.after in SCALED for d in self.decisions) else "choose a wider type"
         return f"{other}, or pass --no-verify if the result is for another loader"
 
     def _has_experts_in_doubt(self) -> bool:
@@ -123,7 +125,8 @@ class WrittenModel:
         harmless = (Why.KEEP, Role.VARIANCE, *[Why.UNDERFLOW] * (target is not FLOAT16))
         wide = (d for d in self.decisions if not d.converted)
         harmed = [d.name for d in wide if d.cause and d.cause.kind not in harmless]
-        if target is old or target.bits > 16 or not (harmed or target is FLOAT16):
+        has_no_type = with_type(self.config, target) == self.config  # as other libraries' configs
+        if target is old or has_no_type or target.bits > 16 or not (harmed or target is FLOAT16):
             self._state(target)
             return
         cause = f"no run has shown that the model can compute in {target}"

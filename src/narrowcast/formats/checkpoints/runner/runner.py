@@ -28,7 +28,6 @@ from narrowcast.verify.runner import Call, Program, RunMode
 from narrowcast.verify.workloads import processed
 from narrowcast.verify.workloads.episodes import CannotRun, Feeds, Result
 
-FEW_ROWS = 16  # for fewer, widening a weight takes longer than it saves
 # By the end of an output's name in transformers. Logits as wide as the vocabulary are tokens.
 OUTPUT_KINDS: dict[str, OutputKind] = {
     "logits": "classes",
@@ -157,7 +156,9 @@ def _run(model: Any, feeds: Feeds) -> Result:
     failure = f"it fails in transformers, in {_name_of(model.dtype)}"
     # Not inference_mode: compressed-tensors makes the weights in the first call.
     with ExitStack() as hooks, contained(failure), torch.no_grad():
-        hooks.enter_context(patch.object(functional, "linear", partial(_linear, functional.linear)))
+        for name in ("linear", "conv1d", "conv2d"):
+            kernel = partial(_widened, getattr(functional, name))
+            hooks.enter_context(patch.object(functional, name, kernel))
         for name, module in model.named_modules():
             hooks.enter_context(module.register_forward_hook(partial(_note_peak, peaks, name)))
         outputs = _outputs(model(**arguments, return_dict=True))
@@ -165,12 +166,14 @@ def _run(model: Any, feeds: Feeds) -> Result:
     return Result(outputs, peaks=peaks, work=rows * model.num_parameters())
 
 
-def _linear(linear: Any, input: Any, weight: Any, bias: Any = None) -> Any:
+def _widened(
+    kernel: Any, input: Any, weight: Any, bias: Any = None, *settings: Any, **named: Any
+) -> Any:
     """16-bit kernels sum in float32 and round once. This does too, far faster on most CPUs."""
-    is_one_type = input.dtype == weight.dtype and (bias is None or bias.dtype == input.dtype)
-    if not is_one_type or input.numel() < FEW_ROWS * input.shape[-1]:
-        return linear(input, weight, bias)
-    return linear(input.float(), weight.float(), bias if bias is None else bias.float()).to(input)
+    if input.dtype != weight.dtype or (bias is not None and bias.dtype != input.dtype):
+        return kernel(input, weight, bias, *settings, **named)  # to fail as it would for the user
+    wide = [x if x is None else x.float() for x in (input, weight, bias)]
+    return kernel(*wide, *settings, **named).to(input.dtype)
 
 
 def _note_peak(peaks: dict[str, float], name: str, module: Any, inputs: Any, output: Any) -> None:
