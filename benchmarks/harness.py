@@ -34,7 +34,10 @@ def peer_python(name: str, requirement: str) -> Path:
     """The interpreter of an environment for a peer that pins other libraries than ours."""
     uv, folder = [sys.executable, "-m", "uv", "--quiet"], CACHE / "peers" / name
     subprocess.run([*uv, "venv", "--allow-existing", "-p", sys.executable, folder], check=True)
-    subprocess.run([*uv, "pip", "install", "-p", folder, requirement], check=True)
+    # With bytecode, or a peer's first run would be timed with compiling its modules.
+    subprocess.run(
+        [*uv, "pip", "install", "--compile-bytecode", "-p", folder, requirement], check=True
+    )
     return folder / "bin" / "python"
 
 
