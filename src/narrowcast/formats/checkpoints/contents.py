@@ -15,7 +15,7 @@ from narrowcast.storage.pieces import Converted, Piece
 from narrowcast.storage.tensor import MAX_RANK, Array, Tensor
 
 if TYPE_CHECKING:
-    from narrowcast.formats.checkpoints.pytorch import Pickled
+    from narrowcast.formats.checkpoints.pickles import Pickled
 
 SAFETENSORS, PYTORCH, NPY, NPZ, RAW = "safetensors", "pytorch", "npy", "npz", "raw"  # the kinds
 FOR_PYTORCH = {"format": "pt"}  # the safetensors metadata that PyTorch's loaders look for

@@ -14,6 +14,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from narrowcast.storage.tensor import Extent, Tensor
+
 MAX_NESTING = 100
 
 
@@ -36,6 +38,25 @@ class Object(Struct, eq=False):
     items: list[Any] = []  # keys and values in turn
     appended: list[Any] = []
     state: Any = None
+
+
+class View(Struct, frozen=True):
+    """A tensor of the file, and the call in the pickle that makes it."""
+
+    tensor: Tensor
+    call: Object
+    storage: Tensor  # flat, and named by its key
+    offset: int
+    strides: tuple[int, ...]
+
+
+class Pickled(Struct):
+    root: Any
+    names: set[Global] = set()
+    records: dict[str, Extent] = {}  # each storage's bytes, by its key
+    big_endian: bool = False
+    views: dict[str, View] = {}
+    others: list[str] = []  # the names of values that are not tensors
 
 
 class Persistent(Struct, eq=False):

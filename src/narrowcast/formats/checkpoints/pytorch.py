@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from msgspec import Struct
 from msgspec.structs import replace
 
 from narrowcast.errors import InputError
@@ -27,7 +26,14 @@ from narrowcast.formats.checkpoints.contents import (
     is_shape,
     written_type,
 )
-from narrowcast.formats.checkpoints.pickles import MAX_NESTING, Global, Object, Persistent
+from narrowcast.formats.checkpoints.pickles import (
+    MAX_NESTING,
+    Global,
+    Object,
+    Persistent,
+    Pickled,
+    View,
+)
 from narrowcast.numeric.formats import BY_NAME
 from narrowcast.options import Options
 from narrowcast.storage.archive import Scratch, read_members, unpacked, write_members
@@ -78,29 +84,6 @@ DATA_ONLY = re.compile(
 SAVE_STATE = "if you trust the file, load it in PyTorch and save the model's state_dict()"
 
 
-class View(Struct, frozen=True):
-    """A tensor of the file, and the call in the pickle that makes it."""
-
-    tensor: Tensor
-    call: Object
-    storage: Tensor  # flat, and named by its key
-    offset: int
-    strides: tuple[int, ...]
-
-    @property
-    def is_whole(self) -> bool:
-        return self.tensor.data == self.storage.data and self.strides == _strides(self.tensor.shape)
-
-
-class Pickled(Struct):
-    root: Any
-    names: set[Global] = set()
-    records: dict[str, Extent] = {}  # each storage's bytes, by its key
-    big_endian: bool = False
-    views: dict[str, View] = {}
-    others: list[str] = []  # the names of values that are not tensors
-
-
 def read(path: Path, options: Options, scratch: Path | None = None) -> Contents:
     members = {name.partition("/")[2]: member for name, member in read_members(path).items()}
     if PICKLE not in members:
@@ -129,7 +112,7 @@ def read(path: Path, options: Options, scratch: Path | None = None) -> Contents:
     for index, tensor in enumerate(tensors):
         if view := pickled.views.get(tensor.name):
             sharing[view.storage.name].append((index, view))
-    ties = [[i for i, _ in tie] for tie in sharing.values() if tie[1:] or not tie[0][1].is_whole]
+    ties = [[i for i, _ in tie] for tie in sharing.values() if tie[1:] or not _is_whole(tie[0][1])]
     return Contents(path, PYTORCH, tensors, FOR_PYTORCH, pickled=pickled, ties=ties)
 
 
@@ -324,7 +307,7 @@ def write(path: Path, contents: Contents, pieces: Sequence[Piece], progress: Pro
         arguments: Any = _rebuilding(view.call)[1] if view else ()
         where = arguments[0].key[3] if view else "cpu"
         if view and view.tensor is tensor:
-            piece = piece if view.is_whole else _of_storage(view.storage, piece)
+            piece = piece if _is_whole(view) else _of_storage(view.storage, piece)
             identity, count = (view.storage.name, type_name), view.storage.count
             place = view.offset, tensor.shape, view.strides
         else:
@@ -401,6 +384,10 @@ def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 @lru_cache(maxsize=256)
+def _is_whole(view: View) -> bool:
+    return view.tensor.data == view.storage.data and view.strides == _strides(view.tensor.shape)
+
+
 def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(
         math.prod(max(side, 1) for side in shape[axis + 1 :]) for axis in range(len(shape))
