@@ -116,7 +116,6 @@ class Checks(Struct, frozen=True, kw_only=True):
 
     verify: bool = True
     inputs: tuple[Sample, ...] = ()
-    shared: bool = False  # other models get these inputs too, so not all need suit this one
     tolerance: float | None = None
     tolerances: Mapping[str, float] = {}  # for single outputs
     measure: Measure | None = None
@@ -168,7 +167,6 @@ class TensorOptions(Struct, frozen=True, kw_only=True):
     shape: tuple[int, ...] | None = None  # of a raw buffer
     executor: Executor | None = None
     safetensors: bool = False  # write a folder's PyTorch files as safetensors
-    leave: frozenset[str] = frozenset()  # files of a folder that another format writes
 
 
 class Options(Struct, frozen=True, kw_only=True):

@@ -126,7 +126,7 @@ def test_samples_and_a_tolerance_need_not_suit_every_model(folder, tmp_path):
     assert any("none of the models" in note and "z.npz" in note for note in report.notes)
 
 
-@pytest.mark.parametrize("name", ["plan.json"])
+@pytest.mark.parametrize("name", ["tokenizer.json", "plan.json"])
 def test_a_report_never_replaces_a_file_that_the_job_read(tmp_path, name):
     table = dense("y = Gather(W, input_ids)", "float[N,S,32] y", "int64[N,S] input_ids")
     onnx.save(table, model := tmp_path / "m.onnx")
@@ -137,6 +137,17 @@ def test_a_report_never_replaces_a_file_that_the_job_read(tmp_path, name):
         plan = tmp_path / "plan.json"
         narrowcast.convert(model, plan=plan, report=tmp_path / name, overwrite=True)
     assert tree(tmp_path) == before
+
+
+@pytest.mark.parametrize(("dtype", "scale", "helps"), [("f4", 1e30, True), ("f8", 1e200, False)])
+def test_bfloat16_is_advised_only_where_it_helps(tmp_path, dtype, scale, helps):
+    huge = weights(8, 8, dtype=dtype) * scale
+    folder = make_checkpoint(tmp_path / "m", [{"a": huge, "b": huge.copy()}])
+    with pytest.raises(NoGainError) as refusal:
+        narrowcast.convert(folder)
+    assert ("--to bfloat16" in str(refusal.value)) == helps
+    followed = narrowcast.convert(folder, **({"to": "bfloat16"} if helps else {"force": "*"}))
+    assert all(decision.converted for decision in followed.decisions)
 
 
 def test_compare_and_inspect_notice_a_wrong_checksum(tmp_path):

@@ -34,7 +34,10 @@ FLAGS = {
     "scaled": "--to with a scaled format",
     "tolerances": "--tolerance",
 }
-ADVICE = {"scaled": "convert the model's checkpoint", "variant": "give the model's folder"}
+ADVICE = {
+    "scaled": "convert the model's checkpoint",
+    "variant": "give a folder of ONNX models or a checkpoint",
+}
 
 
 def several(given: Any) -> tuple[Any, ...]:

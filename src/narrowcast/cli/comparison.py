@@ -37,6 +37,6 @@ def compare_command(**arguments: Any) -> None:
         result = compare(**arguments, progress=progress)
     say(summary.comparison(result))
     if not result.passed:
-        raise click.ClickException(
-            f"B is not within the tolerance of {result.tolerance:g}; --tolerance sets it"
-        )
+        # No tolerance makes up for a missing tensor, another shape or a NaN.
+        advice = "" if any(d.problem for d in result.differences) else "; --tolerance sets it"
+        raise click.ClickException(f"B is not within the tolerance of {result.tolerance:g}{advice}")

@@ -11,7 +11,7 @@ from narrowcast.formats.checkpoints.contents import SAFETENSORS
 from narrowcast.formats.checkpoints.folder import Shard, ShardedModel, read_folder, weight_files
 from narrowcast.formats.checkpoints.layout import Layout
 from narrowcast.formats.checkpoints.models import Result, convert_models, prepared
-from narrowcast.numeric.formats import FLOAT16, Format
+from narrowcast.numeric.formats import BFLOAT16, FLOAT16, FLOAT32, Format
 from narrowcast.options import Checks, Options
 from narrowcast.planning.representability import ALMOST_NOTHING
 from narrowcast.planning.weights import damage_notes, listed
@@ -146,9 +146,12 @@ def _why_no_gain(decisions: list[Decision], held: Sequence[Tensor], targets: set
             "bfloat16, or for a checkpoint's linear layers fp8-channel or nvfp4"
         )
     if done < ALMOST_NOTHING * (done + pinned):
-        cause = max(wide, key=lambda decision: decision.elements).cause
+        largest = max(wide, key=lambda decision: decision.elements)
+        cause = largest.cause
         assert cause
-        other = "--to bfloat16, or " if cause.kind in (Why.OVERFLOW, Why.UNDERFLOW) else ""
+        # bfloat16 has the range of float32, and no more.
+        is_range = cause.kind in (Why.OVERFLOW, Why.UNDERFLOW) and largest.before == FLOAT32.name
+        other = "--to bfloat16, or " if is_range and BFLOAT16 not in targets else ""
         return (
             f"almost nothing can become {names} ({cause}), so nothing was written; "
             f"try {other}--force GLOB to accept the loss"

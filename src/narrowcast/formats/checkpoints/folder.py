@@ -20,12 +20,12 @@ from narrowcast.storage.folders import size_of_files
 from narrowcast.storage.names import (
     INDEX,
     SHARD_NUMBER,
+    Name,
     copies,
     is_weights,
     model_of,
     unsharded,
 )
-from narrowcast.storage.names import Name as Name
 from narrowcast.storage.paths import member
 from narrowcast.storage.tensor import Computed, Tensor
 
