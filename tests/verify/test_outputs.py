@@ -1,6 +1,7 @@
 """Each kind of output is told from the graph and the values, and judged as that."""
 
 import numpy as np
+import onnx
 import pytest
 from support.onnx_models import dense, error, normal, run, run_in_numpy
 
@@ -147,6 +148,20 @@ def test_one_changed_pick_among_many_counts_as_one():
     result = narrowcast.compare(*(dense(body, bias=bias, **ends) for bias in (scores, swapped)))
     errors = {d.name: d.error for d in result.differences}
     assert errors["best_node (choices)"] == pytest.approx(1 / 300)
+
+
+def test_inspect_shows_each_outputs_kind_and_where_it_comes_from(tmp_path):
+    body = "e = Gather(W, x) y = MatMul(e, W) h = Relu(e) p = Softmax(y)"
+    ends = "float[N,T,32] y, float[N,T,32] h, float[N,T,32] p", "int64[N,T] x"
+    onnx.save(dense(body, *ends), path := tmp_path / "m.onnx")
+    (tmp_path / "config.json").write_text('{"vocab_size": 32}')
+    guesses = narrowcast.inspect(path, measure={"p": "features"}).guesses
+    assert [(g.name, g.kind, g.source) for g in guesses if g.side == "output"] == [
+        ("y", "tokens, else classes", "config.json"),
+        ("h", "features", "the graph"),
+        ("p", "features", "--measure"),
+    ]
+    assert "token" in narrowcast.convert(path).verification.outputs[0].measure
 
 
 def test_an_empty_answer_is_not_chased():

@@ -11,6 +11,7 @@ from narrowcast.api.arguments import (
     InputKinds,
     InputShapes,
     PathLike,
+    checks,
     input_words,
     refuse_foreign,
     several,
@@ -23,7 +24,7 @@ from narrowcast.formats import RunnableFormat
 from narrowcast.inspection import Inspection, TensorFacts, TypeShare
 from narrowcast.numeric.formats import format_of
 from narrowcast.numeric.stats import RoundingStats, count_exponents, measure_segments
-from narrowcast.options import Checks, Options, Policy, parse_targets
+from narrowcast.options import Options, Policy, parse_targets
 from narrowcast.planning.representability import why_unrepresentable
 from narrowcast.storage.parts import MANY_PARTS, joined, neighbours
 from narrowcast.storage.paths import file_errors
@@ -41,6 +42,7 @@ def inspect(
     to: object = "float16",
     input_kind: InputKinds = None,
     input_shape: InputShapes = None,
+    measure: Mapping[str, str] | None = None,
     dtype: object = None,
     shape: Sequence[int] | None = None,
     report: PathLike | None = None,
@@ -50,13 +52,13 @@ def inspect(
     """List a file's stored tensors, the worst first, with how each would fit the type `to`.
 
     Values are read once, in bounded memory. The model is not run, so `convert` may keep more
-    tensors wide than have a problem here. `guesses` says what a model's inputs are taken for.
+    tensors wide than have a problem here. `guesses` says what inputs and outputs are taken for.
     """
     source = src if isinstance(src, Mapping) else source_of(src, "src")
     path = source if isinstance(source, Path) else None
     options = Options(
         policy=Policy(targets=parse_targets(several(to))),
-        checks=Checks(**input_words(input_kind, input_shape)),
+        checks=checks(None, None, measure, None, **input_words(input_kind, input_shape)),
         tensors=tensor_options(dtype, shape),
         progress=progress,
     )

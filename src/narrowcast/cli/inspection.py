@@ -22,12 +22,13 @@ from narrowcast.cli.progress import progress_line
 @click.option("--json", "as_json", is_flag=True, help="Print everything as JSON.")
 @shared.input_kind_option
 @shared.input_shape_option
+@shared.measure_option
 @shared.dtype_option
 @shared.shape_option
 @shared.report_option
 @shared.overwrite_option
 def inspect_command(everything: bool, as_json: bool, **arguments: Any) -> None:
-    """Show the types and ranges of tensors, what would not fit, and what inputs are taken for."""
+    """Show what would not fit a type, and what inputs and outputs are taken for."""
     from narrowcast.api.inspection import inspect
     from narrowcast.report.document import document
     from narrowcast.report.inspection import text

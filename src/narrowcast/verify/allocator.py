@@ -40,7 +40,7 @@ SUSPECTS = 8
 
 class Group(Struct, eq=False):
     units: list[Unit]
-    even: int = 0  # how many divisions in a row have found its error evenly spread
+    even: int = 0  # how many divisions by depth in a row have found its error evenly spread
     periodic: bool = False  # its error repeats from block to block, so kinds may tell more
 
 
@@ -207,7 +207,8 @@ class _Allocator:
         small = energies[0] < 0.8 * total
         energies.append(total - energies[0] if small else self._alone(parts[1], trial))
         low, high = sorted(e / sum(u.cost for u in p) for e, p in zip(energies, parts, strict=True))
-        even = (group.even + 1) * (high < 2 * low)
+        # Halves of a few units may match by chance.
+        even = (group.even + by_depth) * (high < 2 * low and len(group.units) > FEWEST_RUNS)
         if even and by_depth and bundles[1:]:
             return [Group(group.units, even, periodic=True)]
         for part, energy in zip(parts, energies, strict=True):

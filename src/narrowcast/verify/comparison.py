@@ -26,7 +26,14 @@ def compare(first: GraphRunner, second: GraphRunner, options: Options) -> Compar
         raise InputError(f"{_name(first)}: {cause}; give --inputs that it runs on") from cause
     formats = [value.format for side in (first, second) for value in side.graph.values()]
     wide = all(p.value.format.bits > 16 for p in second.graph.outputs if p.value.format)
-    scorer = Scorer(first, workload.episodes, checks, checks.tolerance_for(formats), wide=wide)
+    scorer = Scorer(
+        first,
+        workload.episodes,
+        checks,
+        checks.tolerance_for(formats),
+        wide=wide,
+        interface=workload.interface,
+    )
     plan, mode = as_it_is(second.graph), RunMode.PROVIDER if checks.provider else RunMode.EMULATED
     followed = _outline(first) == _outline(second)
 

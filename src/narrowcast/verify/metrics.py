@@ -14,7 +14,7 @@ from narrowcast.results import Difference
 from narrowcast.storage.tensor import Array
 from narrowcast.verify import measures
 from narrowcast.verify.measures import label_error, relative_error, score_error
-from narrowcast.verify.outputs import SHORTEST_SOUND, SMALLEST_VOCABULARY, USER, OutputSpec
+from narrowcast.verify.outputs import SHORTEST_SOUND, USER, OutputSpec
 
 type Outputs = Mapping[str, Any]
 
@@ -124,7 +124,7 @@ def _classes(seen: Seen) -> Metric | None:
 
 
 def _tokens(seen: Seen) -> Metric | None:
-    if not seen.suggests(lambda x: x.ndim == 3 and x.shape[-1] >= SMALLEST_VOCABULARY):
+    if not seen.suggests(lambda x: x.ndim == 3 and x.shape[-1] >= seen.spec.vocabulary):
         return None
     words = "scaled root of the next-token divergence"
     return Metric(words, lambda s: measures.token_error(s.got, s.want), classes=True)

@@ -1,10 +1,12 @@
 """What each output of a model is: by the user's word, its loader, its files, or the graph."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
 
 from msgspec import Struct
 
+from narrowcast.errors import InputError
+from narrowcast.inspection import Guess
 from narrowcast.ir.graph import Graph, Node, Operation, Role, Value
 from narrowcast.ir.traversal import (
     CARRIERS,
@@ -15,9 +17,12 @@ from narrowcast.ir.traversal import (
     made_by,
     upstream,
 )
-from narrowcast.options import OutputKind, matching
+from narrowcast.options import Checks, OutputKind, matching
+from narrowcast.verify.workloads.episodes import CannotRun, Original
+from narrowcast.verify.workloads.interface import Interface
+from narrowcast.verify.workloads.specs import InputKind
 
-USER, LOADER, FILES, GRAPH = "--measure", "its loader", "the files beside it", "the graph"
+USER, LOADER, GRAPH = "--measure", "its loader", "the graph"
 SMALLEST_VOCABULARY = 1000
 SHORTEST_SOUND = 4096  # samples
 # How many times the change on it a level must be, if it comes from an input or from a last bias
@@ -30,7 +35,8 @@ class OutputSpec(Struct, frozen=True):
 
     name: str
     kinds: tuple[OutputKind, ...]  # the likeliest first
-    source: str
+    source: str  # or the name of a file beside the model
+    vocabulary: int = SMALLEST_VOCABULARY  # the least width of logits that are tokens
     level: float = 0  # INPUT_LEVEL or STORED_LEVEL
     labelled: bool = False  # some of its values were integers
     ranked: bool = False  # they are the picks of a ranking
@@ -38,40 +44,63 @@ class OutputSpec(Struct, frozen=True):
 
     @property
     def is_guess(self) -> bool:
-        return self.source in (FILES, GRAPH)
+        return self.source not in (USER, LOADER)
 
 
 def output_specs(
-    graph: Graph, state: Collection[str], known: Mapping[str, Mapping[str, OutputKind]]
+    graph: Graph,
+    interface: Interface | None,
+    state: Collection[str],
+    checks: Checks,
+    loader: Mapping[str, OutputKind],
 ) -> list[OutputSpec]:
-    """`known` gives kinds by source and by glob, the source to trust most first."""
     names = [port.value.name for port in graph.outputs]
-    told = {
-        name: (kind, source)
-        for source, kinds in reversed([*known.items()])
-        for glob, kind in kinds.items()
-        for name in matching([glob], names, source)
-    }
-    guesser, specs = _Guesser(graph, state), []
+    told = {name: ((kind,), LOADER) for name, kind in loader.items()}
+    for glob, kind in checks.output_kinds.items():
+        told |= dict.fromkeys(matching([glob], names, USER), ((kind,), USER))
+    guesser, specs = _Guesser(graph, interface, state), []
     for value in (port.value for port in graph.outputs):
         behind = upstream([value], lambda node: node.role in CARRIERS)
         nodes = [v.node for v in behind if v.node]
         labelled, level = any(_is_integer(v) for v in behind), guesser.level(nodes)
-        kinds, source = tuple(guesser.kinds(value, nodes, labelled, level)), GRAPH
-        if value.name in told:
-            kind, source = told[value.name]
-            kinds = (kind, *kinds) if source == FILES else (kind,)
-        ranked, softmax = (any(n.role is role for n in nodes) for role in (Role.RANK, Role.SOFTMAX))
-        specs.append(OutputSpec(value.name, kinds, source, level, labelled, ranked, softmax))
+        guessed = tuple(guesser.kinds(value, nodes, labelled, level))
+        file = interface.folder.file_of("vocab_size") if interface and "tokens" in guessed else ""
+        kinds, source = told.get(value.name, (guessed, file or GRAPH))
+        roles = [any(node.role is role for node in nodes) for role in (Role.RANK, Role.SOFTMAX)]
+        specs.append(
+            OutputSpec(value.name, kinds, source, guesser.vocabulary, level, labelled, *roles)
+        )
     return specs
 
 
+def guesses_for(opened: Callable[[], Original], checks: Checks) -> list[Guess]:
+    """Of inputs and outputs. A model that cannot be run has none, and can still be inspected."""
+    try:
+        interface = Interface(model := opened(), checks)
+        specs = output_specs(model.graph, interface, interface.state.values(), checks, {})
+    except (CannotRun, InputError) as error:
+        if checks.input_kinds or checks.input_shapes or checks.output_kinds:
+            raise InputError(str(error)) from error
+        return []
+    guesses = interface.guesses()
+    for spec, port in zip(specs, model.graph.outputs, strict=True):
+        # Only values show a level or columns, and both only make the measure stricter.
+        kinds = [kind for kind in spec.kinds if kind not in ("level", "columns")] or spec.kinds
+        shape = None if (sizes := port.value.shape) is None else tuple(n or "?" for n in sizes)
+        guesses.append(Guess(spec.name, "output", ", else ".join(kinds[:2]), shape, spec.source))
+    return guesses
+
+
 class _Guesser:
-    def __init__(self, graph: Graph, state: Collection[str]) -> None:
-        self.graph, self.state = graph, state
+    def __init__(self, graph: Graph, interface: Interface | None, state: Collection[str]) -> None:
+        self.graph, self.state, self.vocabulary = graph, state, SMALLEST_VOCABULARY
         self.reads_tokens = any(map(_is_integer, graph.inputs))
         self.reads_pictures = any(len(value.shape or ()) >= 4 for value in graph.inputs)
         self.makes_sound = any(node.operation in VOCODING for node in graph.nodes)
+        if interface:
+            self.reads_pictures = bool(interface.of(InputKind.PICTURE))
+            stated = interface.folder.number("vocab_size", most=SMALLEST_VOCABULARY)
+            self.vocabulary = stated or SMALLEST_VOCABULARY
 
     def kinds(
         self, value: Value, nodes: list[Node], labelled: bool, level: float
@@ -81,6 +110,7 @@ class _Guesser:
         width = value.shape[-1] if value.shape else None
         if value.name in self.state:
             yield "state"
+            return
         if not (is_float(value) or _is_quantity(value, nodes)):
             yield "labels"
             return
@@ -97,14 +127,12 @@ class _Guesser:
         operands = _shifted(nodes)
         biased = any(v.tensor for v in operands) and any(made_by(v, Role.PRODUCT) for v in operands)
         classes = (biased or roles & {Role.PRODUCT, Role.SOFTMAX}) and rank in (2, 3, None)
-        wide = (width or SMALLEST_VOCABULARY) >= SMALLEST_VOCABULARY
+        wide = (width or self.vocabulary) >= self.vocabulary
         if classes and self.reads_tokens and wide and rank != 2:
             yield "tokens"
         if level:
             yield "level"
-        if classes:
-            yield "classes"
-        yield "features"
+        yield "classes" if classes else "features"
 
     def level(self, nodes: list[Node]) -> float:
         operands = _shifted(nodes)

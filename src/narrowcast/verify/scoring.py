@@ -12,9 +12,10 @@ from narrowcast.options import Checks
 from narrowcast.results import TAKEN_OVER, Difference
 from narrowcast.verify import measures
 from narrowcast.verify.metrics import Outputs, metrics
-from narrowcast.verify.outputs import LOADER, USER, output_specs
+from narrowcast.verify.outputs import output_specs
 from narrowcast.verify.runner import Runner, result_key, score_key
 from narrowcast.verify.workloads.episodes import Episode, Result
+from narrowcast.verify.workloads.interface import Interface
 
 LONG_EPISODE = 32  # steps; the last quarter of these is judged alone too, to show drift
 EMPTY = 0.1  # of an output's usual level; below it, an answer to a synthetic input says nothing
@@ -34,6 +35,7 @@ class Scorer:
         tolerance: float,
         *,
         wide: bool,
+        interface: Interface | None = None,
     ) -> None:
         self.selections, self.measure, self.tolerance = runner.selections, checks.measure, tolerance
         self.given = any(episode.origin == "given" for episode in episodes)
@@ -41,9 +43,9 @@ class Scorer:
         seen = [episode.steps[-1].result.outputs for episode in usual]
         steps = (step for episode in usual for step in episode.steps)
         self.state = {name for step in steps for _, name in step.fed_back.values()}
-        known = {USER: checks.output_kinds, LOADER: runner.output_kinds}
+        specs = output_specs(runner.graph, interface, self.state, checks, runner.output_kinds)
         with np.errstate(all="ignore"):
-            self.metrics = metrics(output_specs(runner.graph, self.state, known), seen, wide=wide)
+            self.metrics = metrics(specs, seen, wide=wide)
             self.levels = {name: max(_level(x[name]) for x in seen) for name in self.metrics}
         results = [value for each in self.selections if not each.random for value in each.results]
         self.taken_over = {value.key for value in downstream(results, lambda node: True)}

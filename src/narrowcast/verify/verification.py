@@ -40,7 +40,9 @@ def verified(graph: Graph, options: Options, runner: GraphRunner, rewriter: Rewr
     original = Variant(graph, workload.ranges(graph))
     tolerance = options.checks.tolerance_for(options.policy.targets.values())
     wide = options.policy.io != "convert"
-    judge = Judge(runner, Scorer(runner, workload.episodes, options.checks, tolerance, wide=wide))
+    episodes, interface = workload.episodes, workload.interface
+    scorer = Scorer(runner, episodes, options.checks, tolerance, wide=wide, interface=interface)
+    judge = Judge(runner, scorer)
     variants = [rewriter(original.ranges)]
     # Some models are chaotic even in float32, so that a rewrite alone makes them miss.
     if variants[0].rewrites and options.policy.overrides.plan is None:

@@ -30,7 +30,7 @@ def files(source: Path) -> list[Path]:
 
 def guesses(source: Path, options: Options) -> list[Guess]:
     from narrowcast.formats.onnx.runner.runner import open_runner
-    from narrowcast.verify.workloads.interface import guesses_for
+    from narrowcast.verify.outputs import guesses_for
 
     return guesses_for(lambda: open_runner(source, options), options.checks)
 

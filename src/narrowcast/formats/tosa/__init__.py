@@ -22,7 +22,7 @@ def tensors(source: Path, options: Options) -> list[Tensor]:
 def guesses(source: Path, options: Options) -> list[Guess]:
     from narrowcast.formats.tosa.importer import Description
     from narrowcast.formats.tosa.runner import TosaRunner
-    from narrowcast.verify.workloads.interface import guesses_for
+    from narrowcast.verify.outputs import guesses_for
 
     # Nothing is run, so the reference model and a folder for it are not needed.
     return guesses_for(

@@ -3,7 +3,7 @@
 The user's words count first, then the files beside the model, and then the graph.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from narrowcast.ir.feedback import agree, feedback
 from narrowcast.options import Checks
 from narrowcast.planning.weights import listed
 from narrowcast.verify.workloads import graph_hints, guessing, pictures
-from narrowcast.verify.workloads.episodes import CannotRun, Dims, Input, Original
+from narrowcast.verify.workloads.episodes import Dims, Input, Original
 from narrowcast.verify.workloads.folder import ModelFolder
 from narrowcast.verify.workloads.guessing import FORMS, Clues
 from narrowcast.verify.workloads.profiles import profile_of
@@ -174,16 +174,6 @@ class Interface:
             advice = "give it with --input-shape, as in 1,80,frames"
             raise InputError(f"--input-kind: {name!r} has no number of frequencies; {advice}")
         return spec
-
-
-def guesses_for(opened: Callable[[], Original], checks: Checks) -> list[Guess]:
-    """A model that cannot be run has none, and its tensors can still be inspected."""
-    try:
-        return Interface(opened(), checks).guesses()
-    except (CannotRun, InputError) as error:
-        if checks.input_kinds or checks.input_shapes:
-            raise InputError(str(error)) from error
-        return []
 
 
 def _order(kind: InputKind) -> tuple[bool, bool, bool]:
