@@ -153,13 +153,13 @@ def test_a_faulty_webgpu_kernel_is_avoided(device, op, body):
     assert np.isfinite(session.run(None, feeds)).all()
 
 
-@pytest.mark.parametrize("device", ["cuda", "webgpu"])
 @pytest.mark.parametrize(("length", "expected"), [(512, HALF), (1500, SINGLE), ("N", SINGLE)])
-def test_a_transposed_convolution_converts_only_where_its_positions_fit(device, length, expected):
+def test_a_transposed_convolution_converts_only_where_its_positions_fit(length, expected):
     body = "a = Conv(x, W) b = ConvTranspose <strides = [4]> (a, U) y = Conv(b, W)"
     weights = {"W": normal(8, 8, 1, scale=0.3), "U": normal(8, 8, 4, scale=0.3)}
     model = dense(body, "float[1,8,M] y", f"float[1,8,{length}] x", **weights)
-    result = converted(model, device=device).model
+    assert ("2,048" in " ".join(converted(model).notes)) is (expected == SINGLE)
+    result = converted(model, device="webgpu").model
     assert (operand_types(result, "ConvTranspose")[0], stored(result)["U"]) == (expected, HALF)
     feeds = {"x": normal(1, 8, 20000 if length == "N" else length)}
     session = open_session(result.SerializeToString(), ort.SessionOptions(), webgpu())

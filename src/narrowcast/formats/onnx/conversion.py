@@ -21,6 +21,7 @@ from narrowcast.formats.onnx.opset import upgraded
 from narrowcast.formats.onnx.rewrites import rewrite
 from narrowcast.numeric.formats import BFLOAT16, FLOAT16
 from narrowcast.options import Options
+from narrowcast.planning.rules.devices import long_axes
 from narrowcast.results import Report
 from narrowcast.storage.output import check_destinations
 from narrowcast.verify.decision import decide
@@ -30,6 +31,10 @@ if TYPE_CHECKING:
 
 BFLOAT16_NOTE = (
     "onnxruntime's CPU provider cannot load bfloat16 computation; for that, use --device cpu."
+)
+LONG_AXES_NOTE = (
+    "On {0}, this result is wrong once an axis of a ConvTranspose passes 2,048, whatever error "
+    "is given for it here; --device {0} avoids that."
 )
 UPGRADE_TOLERANCE = 1e-3
 
@@ -64,6 +69,9 @@ def convert(source: Path | ModelProto, destination: Path | None, options: Option
         notes.append(BFLOAT16_NOTE)
     if FLOAT16 in computed and (requirement := DEVICES[options.policy.device].requirement):
         notes.append(requirement)
+    for other in DEVICES[options.policy.device].also:
+        if any(plan.converts(variable) for variable, _ in long_axes(plan.graph, other)):
+            notes.append(LONG_AXES_NOTE.format(other.name))
     report = Report("onnx", next(iter(model.files), None), None, size, 0, [], notes=notes)
     if outcome.writable and destination:
         report.size_after = writer.write(result, destination, model.files, options)

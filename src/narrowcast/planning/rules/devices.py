@@ -22,11 +22,7 @@ from narrowcast.reasons import Reason, Why
 type Binding = tuple[tuple[str, Format], ...]
 
 LAST_EXACT = 2 ** (FLOAT16.mantissa_bits + 1)  # of the whole numbers in float16
-WHY_AVOIDED = {
-    Effect.FAULTY: Why.FAULTY_KERNEL,
-    Effect.POSITIONS: Why.LONG_AXIS,
-    Effect.UNEMULATED: Why.UNEMULATED_KERNEL,
-}
+WHY_AVOIDED = {Effect.FAULTY: Why.FAULTY_KERNEL, Effect.UNEMULATED: Why.UNEMULATED_KERNEL}
 
 
 def limits(analysis: Analysis) -> Iterator[Pin]:
@@ -41,18 +37,23 @@ def limits(analysis: Analysis) -> Iterator[Pin]:
         yield from ((v, reason) for v in graph.variables if v.node and _narrows(v))
     yield from _lost_kernels(graph, device)
     yield from _avoided_kernels(graph, device, Effect.UNEMULATED)
+    yield from long_axes(graph, device)
     for other in (device, *device.also):
         yield from _avoided_kernels(graph, other, Effect.FAULTY)
-        yield from _avoided_kernels(graph, other, Effect.POSITIONS)
+
+
+def long_axes(graph: Graph, device: Device) -> Iterator[Pin]:
+    """The kernels that hold positions in float16, where an axis may be too long for that."""
+    for node in graph.nodes:
+        if Effect.POSITIONS in device.effects(node) and not _is_short(node):
+            reason = Reason(Why.LONG_AXIS, device.name)
+            yield from ((v, reason) for v in node.variables if v.target is FLOAT16)
 
 
 def _avoided_kernels(graph: Graph, device: Device, effect: Effect) -> Iterator[Pin]:
     reason = Reason(WHY_AVOIDED[effect], device.name)
     for node in (node for node in graph.nodes if effect in device.effects(node)):
-        narrowed = [variable for variable in node.variables if is_half(variable)]
-        if effect is Effect.POSITIONS:
-            narrowed = [v for v in narrowed if v.target is FLOAT16 and not _is_short(node)]
-        yield from ((variable, reason) for variable in narrowed)
+        yield from ((variable, reason) for variable in node.variables if is_half(variable))
 
 
 def _is_short(convolution: Node) -> bool:
