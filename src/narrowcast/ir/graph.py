@@ -154,6 +154,12 @@ class Value(_Linked):
     boolean: bool = False
     safe: bool = False  # a rewrite has made it fit 16 bits, so the static rules' hazards end here
     scope: int = 0  # the number of the body that defines it; 0 is the main graph
+    overridable: bool = False  # the tensor is a default, and the caller may pass another
+
+    @property
+    def fixed(self) -> Tensor | None:
+        """The stored tensor, if the value holds just that on every call. Proofs rest on this."""
+        return None if self.overridable else self.tensor
 
     @property
     def key(self) -> str:

@@ -160,7 +160,7 @@ def _held(exact: Iterable[Interval], format: Format) -> Numbers:
 
 
 def _stored(value: Value) -> Numbers:
-    tensor = value.tensor
+    tensor = value.fixed
     if not (tensor and tensor.count and (tensor.format or value.boolean)):
         return ANY
     implied = ZERO if value.shape not in (None, tensor.shape) else ()  # by a sparse tensor

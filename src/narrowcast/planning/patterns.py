@@ -61,7 +61,7 @@ def scalar(value: Value) -> float | None:
         value = node.data[0]
     if node and node.role is Role.ROOT and (square := scalar(node.data[0])) and square > 0:
         return math.sqrt(square)
-    tensor = value.tensor
+    tensor = value.fixed
     return float(tensor.read().item()) if tensor and tensor.format and tensor.count == 1 else None
 
 

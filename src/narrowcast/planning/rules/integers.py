@@ -118,6 +118,8 @@ class Integers:
             if not is_float(value):  # with zero, which a sparse tensor does not store
                 self.bounds[value] = between(min(stats.lowest, 0), max(stats.highest, 0))
                 self.wide.update([] if self._fits(value) else [value])
+                if value.overridable:
+                    del self.bounds[value]
         for value in self.graph.inputs:
             if value.variable and not is_float(value) and self.analysis.policy.io == "convert":
                 self.bounds[value] = between(*exact_range(value.variable.target))

@@ -161,7 +161,7 @@ class Emitter:
 
     def _is_inferred(self, port: Port, value: Value) -> bool:
         """Whether shape inference reads this constant. It cannot see through a Cast."""
-        tensor, fixed = value.tensor, port.variable and port.variable.only_type
+        tensor, fixed = value.fixed, port.variable and port.variable.only_type
         if not (tensor and fixed and value.format is INT64 and tensor.shape == value.shape):
             return False
         return tensor.nbytes < INLINE_BYTES and self.editor.opsets[0] >= INTEGER_CONSTANTS

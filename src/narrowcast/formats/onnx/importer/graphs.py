@@ -35,6 +35,7 @@ from narrowcast.options import Targets
 from narrowcast.reasons import Reason, Why
 
 OLDEST_OPSET = 6  # Cast took the name of a type before, not its number
+OVERRIDABLE_FROM = 4  # the IR version; before it, every weight had to be listed as an input
 
 
 def describe(model: OnnxModel, targets: Targets) -> Description:
@@ -70,7 +71,9 @@ class _Describer:
     def _main(self, scope: Scope) -> None:
         self._initializers(scope)
         for slot, name in enumerate(input_names(scope.body)):
-            if name not in scope.names:  # older models list their weights as inputs too
+            if stored := scope.names.get(name):
+                stored.overridable = self.description.model.proto.ir_version >= OVERRIDABLE_FROM
+            else:
                 self.graph.add_input(scope.define(name, slot, scope.kinds[name]))
         ports: dict[Value, TypeVariable | None] = {}
         for slot, value in enumerate(self._nodes(scope)):

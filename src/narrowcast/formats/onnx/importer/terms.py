@@ -28,7 +28,7 @@ def terms(node: Node, attributes: Attributes, version: int) -> int | None:
         return _size(x, every[2:])
     if "axes" in attributes:
         return _size(x, attributes["axes"].ints or every)
-    stored = node.inputs[1].value.tensor if len(node.inputs) > 1 else None
+    stored = node.inputs[1].value.fixed if len(node.inputs) > 1 else None
     axes = stored.read().ravel().tolist() if stored and stored.format else []
     return _size(x, map(int, axes or every))  # all, where the axes are computed
 

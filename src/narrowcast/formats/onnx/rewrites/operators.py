@@ -127,7 +127,7 @@ def axes_of(draft: Draft, norm: Norm) -> list[int] | None:
     found = set()
     for mean in norm.means:
         axes = draft.attribute(mean, "axes")
-        if len(mean.inputs) > 1 and (tensor := mean.inputs[1].value.tensor):
+        if len(mean.inputs) > 1 and (tensor := mean.inputs[1].value.fixed):
             axes = tensor.read().ravel().tolist()
         if not (axes and draft.attribute(mean, "keepdims", 1)):
             return None

@@ -99,8 +99,8 @@ class _Scaler:
         if (change := wanted / self.factor(value)) == 1:
             return
         b = draft.before(node)
-        if value.tensor and value.tensor.shape == value.shape and self.linearity.is_foldable(value):
-            values = np.asarray(value.tensor.read() * change, "<f4")
+        if value.fixed and value.fixed.shape == value.shape and self.linearity.is_foldable(value):
+            values = np.asarray(value.fixed.read() * change, "<f4")
             if len(value.uses) == 1 and not value.holder:
                 draft.editor.model.store(self._initializers[value.key], values.tobytes())
             else:

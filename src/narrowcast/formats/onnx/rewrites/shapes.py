@@ -70,5 +70,5 @@ def _size(draft: Draft, gather: Node | None) -> Size | None:
 
 
 def _stored_integers(value: Value) -> list[int]:
-    stored = value.tensor and value.format and not value.format.is_float and value.size <= 64
+    stored = value.fixed and value.format and not value.format.is_float and value.size <= 64
     return value.tensor.read().ravel().tolist() if value.tensor and stored else []

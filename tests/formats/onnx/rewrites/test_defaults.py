@@ -1,0 +1,45 @@
+"""An initializer that is also an input is only a default, so no rewrite may rely on its values."""
+
+import numpy as np
+import pytest
+from support.onnx_models import build, converted, normal, run
+from support.rewrites import LOWEST, assert_same, kinds, rewritten
+
+from narrowcast.results import Rewrite
+
+ATTENTION = """h = MatMul(x, W) t = Transpose(h) s = MatMul(h, t) m = Mul(d, far) a = Add(s, m)
+    p = Softmax(a) y = MatMul(p, h)"""
+NORM = """h = MatMul(x, W) s = Mul(h, h) v = ReduceMean <axes = [-1]> (s) e = Add(v, d) r = Sqrt(e)
+    y = Div(h, r)"""
+BIASED = "h = MatMul(x, W) b = Add(h, d) y = Relu(b)"
+NO_MASK, CAUSAL = np.zeros((4, 4), np.float32), 1 - np.tri(4, dtype=np.float32)
+CASES = {
+    "mask": (ATTENTION, "float[4,4]", NO_MASK, CAUSAL, None),
+    "epsilon": (NORM, "float", 1e-6, np.array(3, np.float32), None),
+    "bias": (BIASED, "float[32]", normal(32), normal(32, seed=1), (Rewrite("scale", "b", 0.25),)),
+}
+
+
+def model_of(body, declared, default):
+    text = f"g (float[4,32] x, {declared} d) => (float[4,32] y) {{ {body} }}"
+    return build(text, 23, d=default, far=LOWEST)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_callers_value_still_counts(name):
+    body, declared, default, given, replay = CASES[name]
+    model = model_of(body, declared, default)
+    after, _ = rewritten(model, replay=replay)
+    assert_same(model, after, {"x": normal(4, 32), "d": given})
+
+
+def test_before_ir_version_4_it_is_a_constant():
+    model = model_of(ATTENTION, "float[4,4]", NO_MASK)
+    model.ir_version = 3
+    assert kinds(rewritten(model)[1]) == ["empty mask"]
+
+
+def test_a_default_bounds_no_integer():
+    model = build("g (int64 d) => (int64 y) { y = Mul(d, k) }", d=np.array(1), k=np.array(10**9))
+    result = converted(model, to="int32").model
+    assert run(result, {"d": np.array(7, np.int32)})[0] == 7 * 10**9
