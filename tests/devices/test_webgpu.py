@@ -133,6 +133,11 @@ AVOIDED_OPERATORS = {
 NOT_ON_CPU = {"BiasAdd", "GroupNorm", "SkipGroupNorm"}
 
 
+@pytest.fixture(autouse=True)
+def same_operands_in_any_order():
+    RANDOM.bit_generator.state = np.random.default_rng(0).bit_generator.state
+
+
 def case_of(op, n):
     if op in OPERANDS:
         inputs, attributes, *rest = OPERANDS[op](n)

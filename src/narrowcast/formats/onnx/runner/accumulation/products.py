@@ -159,7 +159,8 @@ def attention(new: Replacement) -> str:
     inputs = list(new.node.input)
     outputs = [name for name in new.node.output[1:2] if name]
     if new.node.op_type == "GroupQueryAttention":  # its cache may be longer than what it holds
-        keys = new.real(new("Reshape", inputs[6], integers(1)))
+        total = new.real(new("Reshape", inputs[6], integers(1)))
+        keys = new("Sub", total, new.times(_terms(new, 0, 1), 0.5))  # a query sees no later key
     elif new.node.op_type == "Attention" and new.node.domain:  # it projects its input first
         spread = new.root(new.times(_terms(new, 0, -1), 1 / 2))
         inputs[0] = new.as_added_to(inputs[0], inputs[0], spread)
@@ -169,7 +170,8 @@ def attention(new: Replacement) -> str:
     result = new.again(*inputs)
     if outputs and new.node.op_type != "GroupQueryAttention":  # the keys, earlier ones included
         keys = new.terms(outputs[0], -2)
-    return new.with_error(result, new.root(new("Add", new("Mul", keys, 0.5), 16.0)))
+    # A few large weights bring the sum to its size early, so every key rounds it at that size.
+    return new.with_error(result, new.root(new("Add", keys, 16.0)))
 
 
 def recurrent(new: Replacement) -> None:
