@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import helper
 from support.onnx_models import build, converted, normal, run
 from support.rewrites import LOWEST, assert_same, kinds, rewritten
 
@@ -9,20 +10,20 @@ from narrowcast.results import Rewrite
 
 ATTENTION = """h = MatMul(x, W) t = Transpose(h) s = MatMul(h, t) m = Mul(d, far) a = Add(s, m)
     p = Softmax(a) y = MatMul(p, h)"""
-NORM = """h = MatMul(x, W) s = Mul(h, h) v = ReduceMean <axes = [-1]> (s) e = Add(v, d) r = Sqrt(e)
+NORM = """h = MatMul(x, W) s = Mul(h, h) v = ReduceMean(s, last) e = Add(v, d) r = Sqrt(e)
     y = Div(h, r)"""
 BIASED = "h = MatMul(x, W) b = Add(h, d) y = Relu(b)"
-NO_MASK, CAUSAL = np.zeros((4, 4), np.float32), 1 - np.tri(4, dtype=np.float32)
+NO_MASK, DIAGONAL = np.zeros((4, 4), np.float32), np.eye(4, dtype=np.float32)
 CASES = {
-    "mask": (ATTENTION, "float[4,4]", NO_MASK, CAUSAL, None),
-    "epsilon": (NORM, "float", 1e-6, np.array(3, np.float32), None),
+    "mask": (ATTENTION, "float[4,4]", NO_MASK, DIAGONAL, None),
+    "epsilon": (NORM, "float[1]", np.float32([1e-6]), np.float32([3]), None),
     "bias": (BIASED, "float[32]", normal(32), normal(32, seed=1), (Rewrite("scale", "b", 0.25),)),
 }
 
 
 def model_of(body, declared, default):
     text = f"g (float[4,32] x, {declared} d) => (float[4,32] y) {{ {body} }}"
-    return build(text, 23, d=default, far=LOWEST)
+    return build(text, 23, d=default, far=LOWEST, last=np.array([-1]))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -36,6 +37,10 @@ def test_the_callers_value_still_counts(name):
 def test_before_ir_version_4_it_is_a_constant():
     model = model_of(ATTENTION, "float[4,4]", NO_MASK)
     model.ir_version = 3
+    others = (tensor for tensor in model.graph.initializer if tensor.name != "d")
+    model.graph.input.extend(
+        helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in others
+    )
     assert kinds(rewritten(model)[1]) == ["empty mask"]
 
 
