@@ -10,9 +10,11 @@ from msgspec import Struct
 
 from narrowcast.devices import effects
 from narrowcast.devices.effects import AVOIDED, Effect, Row
-from narrowcast.devices.kernel_table import Binding, kernels
+from narrowcast.devices.kernel_table import kernels
 from narrowcast.ir.graph import Node
-from narrowcast.numeric.formats import FLOAT32
+from narrowcast.numeric.formats import FLOAT32, Format
+
+type Binding = tuple[tuple[str, Format], ...]  # a format for each of a schema's type variables
 
 
 class Device(Struct, frozen=True, eq=False, dict=True):
@@ -28,12 +30,11 @@ class Device(Struct, frozen=True, eq=False, dict=True):
 
     def has_kernel(self, domain: str, op: str, version: int, binding: Binding = ()) -> bool:
         """`version` is that of the operator's schema. Variables left out may take any type."""
-        pairs = list(binding)
-        if any((op, name) in self.float32_only and f is not FLOAT32 for name, f in pairs):
+        if any((op, name) in self.float32_only and f is not FLOAT32 for name, f in binding):
             return False
         return any(
-            kernel.serves(version) and all(kernel.accepts(*pair) for pair in pairs)
-            for kernel in kernels(self.name, domain, op)
+            all(name not in types or f.short_name in types[name] for name, f in binding)
+            for types in kernels(self.name, domain, op, version)
         )
 
     def effects(self, node: Node) -> list[Effect]:

@@ -247,6 +247,9 @@ class Graph:
         for node in self.nodes:
             yield from node.outputs
 
+    def nodes_of(self, *kinds: Role | Operation) -> list[Node]:
+        return [node for node in self.nodes if node.role in kinds or node.operation in kinds]
+
     def add_node(
         self, name: str, op: str, role: Role, operation: Operation = Operation.OTHER
     ) -> Node:
@@ -291,10 +294,8 @@ class Graph:
     ) -> TypeVariable | None:
         if not (value.format and (target := self.targets.get(value.format))):
             return None
-        self.variables.append(
-            TypeVariable(kind, self._unique(kind, value.name), value.format, target)
-        )
-        self.variables[-1].value = value
+        name = self._unique(kind, value.name)
+        self.variables.append(TypeVariable(kind, name, value.format, target, value=value))
         return self.variables[-1]
 
     def _unique(self, kind: str, name: str) -> str:

@@ -1,8 +1,11 @@
 """Walks over a graph, and the sets of roles that they pass through."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 
 from narrowcast.ir.graph import Node, Operation, Role, TypeVariable, Use, Value
+
+# The nodes that a walk passes: those that a test accepts, or those of some roles and operations
+type Through = Callable[[Node], bool] | Set[Role | Operation]
 
 # These hand values on without computing anything.
 CARRIERS = frozenset({Role.MOVE, Role.LOOKUP, Role.CARRY, Role.CAST})
@@ -34,40 +37,42 @@ def made_by(value: Value, role: Role) -> bool:
     return value.node is not None and value.node.role is role
 
 
-def upstream(seeds: Iterable[Value], through: Callable[[Node], bool]) -> dict[Value, None]:
+def passes(node: Node, through: Through) -> bool:
+    return through(node) if callable(through) else node.role in through or node.operation in through
+
+
+def upstream(seeds: Iterable[Value], through: Through) -> dict[Value, None]:
     """The seeds and the data that they are made from, as an ordered set."""
     found = dict.fromkeys(seeds)
     pending = list(found)
     while pending:
         node = pending.pop().node
-        if node and through(node):
+        if node and passes(node, through):
             fresh = [value for value in node.data if value not in found]
             found.update(dict.fromkeys(fresh))
             pending += fresh
     return found
 
 
-def downstream(seeds: Iterable[Value], through: Callable[[Node], bool]) -> dict[Value, None]:
+def downstream(seeds: Iterable[Value], through: Through) -> dict[Value, None]:
     """The seeds and what is made from them as data, as an ordered set."""
     found = dict.fromkeys(seeds)
     pending = list(found)
     while pending:
         for port in pending.pop().uses:
-            if port.node and port.use is Use.DATA and through(port.node):
+            if port.node and port.use is Use.DATA and passes(port.node, through):
                 fresh = [value for value in port.node.outputs if value not in found]
                 found.update(dict.fromkeys(fresh))
                 pending += fresh
     return found
 
 
-def between(
-    starts: Iterable[Value], ends: Iterable[Value], through: Callable[[Node], bool]
-) -> list[Node]:
+def between(starts: Iterable[Value], ends: Iterable[Value], through: Through) -> list[Node]:
     """The nodes on the paths from the starts to the ends."""
     before = upstream(ends, through)
 
     def leads_there(node: Node) -> bool:
-        return through(node) and any(value in before for value in node.outputs)
+        return passes(node, through) and any(value in before for value in node.outputs)
 
     reached = downstream(starts, leads_there)
     readers = (port.node for value in reached for port in value.uses if port.use is Use.DATA)
@@ -76,6 +81,14 @@ def between(
 
 def makers(values: Iterable[Value]) -> list[Node]:
     return [value.node for value in values if value.node]
+
+
+def results(nodes: Iterable[Node]) -> list[Value]:
+    return [value for node in nodes for value in node.outputs]
+
+
+def consumers(values: Iterable[Value]) -> list[Node]:
+    return [port.node for value in values for port in value.uses if port.node]
 
 
 def touching(value: Value) -> list[TypeVariable]:

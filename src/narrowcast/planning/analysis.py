@@ -16,13 +16,13 @@ from narrowcast.ir.traversal import (
     SCALING,
     downstream,
     is_float,
+    results,
     upstream,
-    with_weights,
 )
 from narrowcast.numeric.formats import Format
 from narrowcast.numeric.stats import RoundingStats
 from narrowcast.options import Policy
-from narrowcast.planning.patterns import norms, saturating
+from narrowcast.planning.patterns import POWERS, norms, saturating
 from narrowcast.planning.representability import why_unrepresentable
 from narrowcast.reasons import Reason, Why
 from narrowcast.storage.progress import Progress, silent
@@ -51,18 +51,21 @@ def is_half(variable: TypeVariable | None) -> bool:
     return variable is not None and variable.source.is_float and variable.target.bits <= 16
 
 
-def pin_node(node: Node, why: Why) -> Iterator[Pin]:
-    return ((v, Reason(why)) for v in node.variables if is_half(v) and not is_safe(node))
+def pin(things: Iterable[Node | Value | TypeVariable | None], why: Why) -> Iterator[Pin]:
+    """Keep things out of 16 bits: a value's own type, or all those of a node that is not safe."""
+    for thing in things:
+        variables: Iterable[TypeVariable | None]
+        if isinstance(thing, Node):
+            variables = () if is_safe(thing) else thing.variables
+        else:
+            variables = [thing.variable if isinstance(thing, Value) else thing]
+        yield from ((variable, Reason(why)) for variable in variables if is_half(variable))
 
 
 def is_safe(node: Node) -> bool:
     """Whether a rewrite has made all the floats that the node reads and writes fit 16 bits."""
     floats = [value for value in (*node.data, *node.outputs) if is_float(value)]
     return bool(floats) and all(value.safe for value in floats)
-
-
-def pin_with_weights(nodes: Iterable[Node], why: Why) -> Iterator[Pin]:
-    return ((variable, Reason(why)) for variable in with_weights(nodes) if is_half(variable))
 
 
 class Range(NamedTuple):
@@ -106,18 +109,16 @@ class Analysis:
         self.graph, self.policy, self.device = graph, policy, DEVICES[policy.device]
         self.sizes = {value: seen.size for value, seen in (ranges or {}).items() if seen.size}
         self.saturating = set(saturating(graph))  # their ranges do not matter
+        self.feedback = feedback(graph)
         self.stats = Measurer()(graph) if stats is None else stats
         # The stored tensor that a value only repeats or rearranges.
         self.constant: dict[Value, Value] = {value: value for value in graph.stored}
         self.origin: dict[Value, Origin] = dict.fromkeys(graph.stored, Origin.CONSTANT)
         self.origin |= {value: _typed(value, Origin.INPUT) for value in graph.inputs}
-        scaling = CARRIERS | SCALING
-        self.angles = upstream(self.data_of(Role.PERIODIC), lambda node: node.role in scaling)
+        self.angles = upstream(self.data_of(Role.PERIODIC), CARRIERS | SCALING)
         for node in graph.nodes:
             data = node.data
-            origin = self._origin(node, data)
-            for value in node.outputs:
-                self.origin[value] = origin
+            self.origin |= dict.fromkeys(node.outputs, self._origin(node, data))
             if node.role in CARRIERS and len(data) == 1 and data[0] in self.constant:
                 self.constant |= dict.fromkeys(node.outputs, self.constant[data[0]])
         self.ranges = {
@@ -147,18 +148,11 @@ class Analysis:
         return {mean: norm.means[0].outputs[0] for norm in found for mean in norm.means[1:]}
 
     @cached_property
-    def feedback(self) -> dict[Value, Value]:
-        return feedback(self.graph)
-
-    @cached_property
     def state(self) -> set[Value]:
         """The inputs and outputs that the caller only hands on, also between an export's files."""
         ends = (*self.graph.inputs, *(port.value for port in self.graph.outputs))
-        cached = (
-            v
-            for v in ends
-            if v.name.lower().startswith(("past", "present")) and len(v.shape or "....") > 2
-        )
+        named = (v for v in ends if v.name.lower().startswith(("past", "present")))
+        cached = (v for v in named if not v.shape or len(v.shape) > 2)
         return {*self.feedback, *self.feedback.values(), *cached}
 
     @cached_property
@@ -176,24 +170,21 @@ class Analysis:
     def stats_of(self, value: Value) -> RoundingStats | None:
         return self.stats.get(self.constant.get(value, value))
 
-    def exponent(self, node: Node) -> float:
-        """Of a POWER; one that is not stored is taken to be 2."""
-        stats = self.stats_of(node.inputs[-1].value) if node.role is Role.POWER else None
-        return stats.highest if stats else 2.0
-
     def power(self, node: Node) -> float:
-        """To which the node raises its operand: 2 for x * x, and 1 for most nodes."""
+        """To which the node raises its operand: 1 for most nodes, and 2 if that is not stored."""
         if node.role is Role.MULTIPLY:
             return 2 if node.data[0] is node.data[-1] else 1
-        return self.exponent(node) if node.role is Role.POWER else 1
+        if node.role is Role.POWER:
+            return stats.highest if (stats := self.stats_of(node.inputs[-1].value)) else 2
+        return POWERS.get(node.role, 1)
 
     @cached_property
     def unrepresentable(self) -> dict[Value, Reason]:
         """The stored floats that their target cannot hold, and why."""
-        divisors = [node.data[-1] for node in self.graph.nodes if node.role is Role.DIVIDE]
+        divisors = [node.data[-1] for node in self.graph.nodes_of(Role.DIVIDE)]
         divisors += self.data_of(Role.RECIPROCAL, Role.LOG) + self.used_as(Use.VARIANCE)
         # One small divisor ruins its own results, however small the tensor's overall error is.
-        judged_singly = upstream(divisors, lambda n: n.role in CARRIERS | {Role.ADD, Role.ROOT})
+        judged_singly = upstream(divisors, CARRIERS | {Role.ADD, Role.ROOT})
         found = {}
         for value, stats in self.stats.items():
             if (variable := value.variable) and is_float(value):
@@ -211,15 +202,12 @@ class Analysis:
     def rooted(self) -> dict[Value, None]:
         """Roots of sizes, such as attention's scale. They fit 16 bits, and need not be exact."""
 
-        def is_root(node: Node) -> bool:
-            return node.role is Role.ROOT or 0 < abs(self.exponent(node)) <= 0.5
-
         def keeps_it_so(node: Node) -> bool:
             varying = [v for v in node.data if self.origin.get(v) is not Origin.CONSTANT]
             passes = node.role in CARRIERS or node.role in (Role.DIVIDE, Role.RECIPROCAL)
             return passes and len(varying) == 1
 
-        roots = (v for node in self.graph.nodes if is_root(node) for v in node.outputs)
+        roots = results(node for node in self.graph.nodes if 0 < abs(self.power(node)) <= 0.5)
         return downstream((v for v in roots if self.origin[v] is Origin.POSITION), keeps_it_so)
 
     def _origin(self, node: Node, data: list[Value]) -> Origin:

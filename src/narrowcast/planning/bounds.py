@@ -110,8 +110,8 @@ def propagate(value: Value, operands: list[Numbers]) -> Numbers:
         return reduce(partial(combined, node.role, format=format), operands)
     if not format.is_float:
         return _held(_whole_numbers(node, operands), format)
-    if node.role is Role.ROOT and hull(operands[0])[0] >= 0:
-        return _held(((math.sqrt(low), math.sqrt(high)) for low, high in operands[0]), format)
+    if node.role is Role.ROOT:
+        return raised(operands[0], 0.5, format)
     return _held(operands[0], format) if node.role is Role.CAST else ANY
 
 
@@ -143,6 +143,14 @@ def combined(role: Role, first: Numbers, second: Numbers, format: Format = FLOAT
             return ANY
         found.add((min(corners), max(corners)))
     return _held(found, format)
+
+
+def raised(numbers: Numbers, exponent: float, format: Format = FLOAT32) -> Numbers:
+    if hull(numbers)[0] < 0:
+        return ANY
+    with np.errstate(over="ignore", divide="ignore"):
+        ends = np.sort(np.array(list(numbers), np.float64) ** exponent)
+    return _held(((low, high) for low, high in ends.tolist()), format)
 
 
 def _held(exact: Iterable[Interval], format: Format) -> Numbers:

@@ -20,25 +20,21 @@ type Kernel = list[list[Node]]  # its nodes, in groups that must each have one f
 _MATCHED: WeakKeyDictionary[Graph, list[Kernel]] = WeakKeyDictionary()  # a search asks many times
 
 
-class Fusions:
-    def __init__(self, graph: Graph) -> None:
-        self._groups = [data_types(nodes) for kernel in kernels(graph) for nodes in kernel]
+def followers(
+    graph: Graph, pins: Mapping[TypeVariable, Reason], hard_pins: Mapping[TypeVariable, Reason]
+) -> dict[TypeVariable, Reason]:
+    """The roots that stay wide because another node of their pattern does.
 
-    def followers(
-        self, pins: Mapping[TypeVariable, Reason], hard_pins: Mapping[TypeVariable, Reason]
-    ) -> dict[TypeVariable, Reason]:
-        """The roots that stay wide because another node of their pattern does.
-
-        A MatMul or Conv does not follow what the user or the device pins: `--keep-op Relu`
-        would then convert nothing.
-        """
-        found: dict[TypeVariable, Reason] = {}
-        for group in self._groups:
-            if pinned := [variable.root for variable in group if variable.root in pins]:
-                all_hard = all(root in hard_pins for root in pinned)
-                follow = (v.root for v in group if not (all_hard and is_heavy(v)))
-                found |= dict.fromkeys(follow, Reason(Why.FUSED))
-        return found
+    A MatMul or Conv does not follow what the user or the device pins: `--keep-op Relu` would then
+    convert nothing.
+    """
+    found: dict[TypeVariable, Reason] = {}
+    for group in (data_types(nodes) for kernel in kernels(graph) for nodes in kernel):
+        if pinned := [variable.root for variable in group if variable.root in pins]:
+            all_hard = all(root in hard_pins for root in pinned)
+            follow = (v.root for v in group if not (all_hard and is_heavy(v)))
+            found |= dict.fromkeys(follow, Reason(Why.FUSED))
+    return found
 
 
 def data_types(nodes: list[Node]) -> list[TypeVariable]:

@@ -11,12 +11,14 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from narrowcast.ir.graph import Graph, Node, Operation, Role, Value
-from narrowcast.ir.traversal import CARRIERS, SCALING, is_float, makers, upstream
+from narrowcast.ir.traversal import CARRIERS, SCALING, Through, is_float, makers, upstream
 
 type Polynomial = dict[tuple[int, int], float]  # coefficients, by the powers of two variables
 type Terms = dict[Value, Polynomial]
 
 DEEPEST = 8  # nodes in a row that one polynomial may take
+KEEP_EXTREMES: Through = {Role.MAXIMUM, Role.MINIMUM, Role.MOVE, Operation.MAX_POOL}
+POWERS = {Role.ROOT: 0.5, Role.RECIPROCAL: -1}
 ARITHMETIC = (Role.ADD, *SCALING, Role.POWER)
 GELU: Polynomial = {(1, 0): 0.5, (1, 1): 0.5}  # in x and the result of Erf or Tanh
 GELU_ARGUMENTS: dict[Operation, Polynomial] = {
@@ -72,12 +74,8 @@ def other_operand(node: Node, value: Value) -> Value:
 
 def tests_for_peaks(node: Node) -> bool:
     """Whether the node's two operands are a map and that map's own maximum or minimum."""
-
-    def keeps_extremes(node: Node) -> bool:
-        return node.is_a(Role.MAXIMUM, Role.MINIMUM, Role.MOVE, Operation.MAX_POOL)
-
     sides = set(filter(is_float, node.data))
-    return len(sides) == 2 and any(sides <= upstream([v], keeps_extremes).keys() for v in sides)
+    return len(sides) == 2 and any(sides <= upstream([v], KEEP_EXTREMES).keys() for v in sides)
 
 
 class Norm(Struct):
@@ -111,9 +109,7 @@ class Norm(Struct):
 
 
 def norms(graph: Graph) -> Iterator[Norm]:
-    for node in graph.nodes:
-        if node.operation is Operation.AXIS_MEAN and node.data and (norm := _norm(node)):
-            yield norm
+    return filter(None, (_norm(mean) for mean in graph.nodes_of(Operation.AXIS_MEAN) if mean.data))
 
 
 def _norm(mean: Node) -> Norm | None:
@@ -148,7 +144,7 @@ def _power(node: Node) -> float | None:
         return 2 if uncast(data[0]) is uncast(data[-1]) else None
     if node.role is Role.DIVIDE:
         return -1 if scalar(data[0]) == 1 else None
-    return {Role.ROOT: 0.5, Role.RECIPROCAL: -1}.get(node.role)
+    return POWERS.get(node.role)
 
 
 def _center(norm: Norm, differences: set[Value]) -> bool:

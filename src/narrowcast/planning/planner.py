@@ -4,9 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from narrowcast.errors import RangeError
 from narrowcast.ir.graph import Role, TypeVariable, Value
-from narrowcast.planning import rules
+from narrowcast.planning import fusions, rules
 from narrowcast.planning.analysis import Analysis, Pin, is_half
-from narrowcast.planning.fusions import Fusions
 from narrowcast.planning.overrides import Pins, replayed, resolve
 from narrowcast.planning.plan import Choices, Plan, is_heavy, pinned
 from narrowcast.planning.representability import overflows
@@ -27,7 +26,6 @@ class Planner:
         self.analysis, self.graph, self.policy = analysis, analysis.graph, analysis.policy
         self.integers = Integers(analysis)
         self._solver = Solver(self.graph, analysis.sizes)
-        self._fusions = Fusions(self.graph)
         limits = _by_root((v, v.pin) for v in self.graph.variables if v.pin)
         limits = _by_root(devices.limits(analysis)) | limits
         replay = self.policy.overrides.plan
@@ -51,7 +49,7 @@ class Planner:
         chosen = {v: c for v, c in (chosen or self._replayed).items() if v not in self.forced}
         pins = _pins_among(chosen) | self.pins
         if self.policy.overrides.plan is None:
-            pins = self._resolved.over(self._fusions.followers(pins, self.hard_pins)) | pins
+            pins = self._resolved.over(fusions.followers(self.graph, pins, self.hard_pins)) | pins
         sides = {v.root: True for v in self.graph.variables if self._prefers_target(v)}
         sides |= dict.fromkeys(self._converted, True) | dict.fromkeys(pins, False)
         followers = [v for v in self.graph.stored if v.variable and v.variable.root not in sides]

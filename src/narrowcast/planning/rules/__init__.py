@@ -3,21 +3,10 @@
 from collections.abc import Callable, Iterator
 
 from narrowcast.planning.analysis import Analysis, Pin
-from narrowcast.planning.rules import (
-    endings,
-    exactness,
-    hazards,
-    heads,
-    inputs,
-    integers,
-    magnitudes,
-    ranges,
-)
-
-type Rule = Callable[[Analysis], Iterator[Pin]]
+from narrowcast.planning.rules import endings, exactness, hazards, inputs, integers, ranges
 
 # Where several pin one type variable, the first gives the reason.
-RULES: tuple[Rule, ...] = (
+RULES: tuple[Callable[[Analysis], Iterator[Pin]], ...] = (
     exactness.exact_operands,
     exactness.angles,
     exactness.predicted_lengths,
@@ -31,8 +20,8 @@ RULES: tuple[Rule, ...] = (
     hazards.long_softmaxes,
     hazards.logged_probabilities,
     hazards.loop_accumulators,
-    magnitudes.unrepresentable_tensors,
-    magnitudes.extreme_constants,
+    ranges.unrepresentable_tensors,
+    ranges.extreme_constants,
     inputs.raw_inputs,
     inputs.first_products,
     inputs.distances,
@@ -41,5 +30,5 @@ RULES: tuple[Rule, ...] = (
     ranges.measured_ranges,
     endings.ties,
     endings.last_nodes,
-    heads.large_outputs,
+    endings.large_outputs,
 )

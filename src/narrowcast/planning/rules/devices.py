@@ -10,16 +10,14 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import product
 
-from narrowcast.devices import CPU, Device
+from narrowcast.devices import CPU, Binding, Device
 from narrowcast.devices.effects import Effect
-from narrowcast.ir.graph import Graph, Node, Operation, Role, Schema, TypeVariable, Value
-from narrowcast.ir.traversal import SCALING, downstream, makers
-from narrowcast.numeric.formats import BFLOAT16, FLOAT16, FLOAT32, HALVES, INT64, Format
+from narrowcast.ir.graph import Graph, Node, Operation, Role, Schema, TypeVariable
+from narrowcast.ir.traversal import SCALING, downstream, makers, results, upstream
+from narrowcast.numeric.formats import BFLOAT16, FLOAT16, FLOAT32, HALVES, INT64
 from narrowcast.planning.analysis import Analysis, Pin, is_half
 from narrowcast.planning.fusions import constants
 from narrowcast.reasons import Reason, Why
-
-type Binding = tuple[tuple[str, Format], ...]
 
 LAST_EXACT = 2 ** (FLOAT16.mantissa_bits + 1)  # of the whole numbers in float16
 WHY_AVOIDED = {Effect.FAULTY: Why.FAULTY_KERNEL, Effect.UNEMULATED: Why.UNEMULATED_KERNEL}
@@ -33,8 +31,8 @@ def limits(analysis: Analysis) -> Iterator[Pin]:
     if analysis.policy.overrides.plan is not None:
         return  # a plan has chosen for its own device already
     if not device.computes_narrow:
-        reason = Reason(Why.NO_FASTER, device.name)
-        yield from ((v, reason) for v in graph.variables if v.node and _narrows(v))
+        narrowing = (v for v in graph.variables if is_half(v) and v.target.bits < v.source.bits)
+        yield from ((v, Reason(Why.NO_FASTER, device.name)) for v in narrowing if v.node)
     yield from _lost_kernels(graph, device)
     yield from _avoided_kernels(graph, device, Effect.UNEMULATED)
     yield from long_axes(graph, device)
@@ -63,10 +61,6 @@ def _is_short(convolution: Node) -> bool:
         shape and all(size is not None and size <= LAST_EXACT for size in shape[2:])
         for shape in shapes
     )
-
-
-def _narrows(variable: TypeVariable) -> bool:
-    return is_half(variable) and variable.target.bits < variable.source.bits
 
 
 def _lost_kernels(graph: Graph, device: Device | None) -> Iterator[Pin]:
@@ -115,42 +109,31 @@ def _keeps_kernel(device: Device | None, schema: Schema, before: Binding, after:
 
 def _runs_on_cpu(schema: Schema, binding: Binding) -> bool:
     """It puts Casts around a float32 kernel for float16, and verification does so for bfloat16."""
-    wide = [(name, FLOAT32 if format in HALVES else format) for name, format in binding]
+    wide = tuple((name, FLOAT32 if format in HALVES else format) for name, format in binding)
     return CPU.has_kernel(*schema, binding) or CPU.has_kernel(*schema, wide)
 
 
 def _optimizer_faults(graph: Graph) -> Iterator[Pin]:
     """Types that have a kernel, but on which onnxruntime's optimizer fails."""
     constant = constants(graph)
-    shapes = (value for node in graph.nodes if node.role is Role.SHAPE for value in node.outputs)
+
+    def folds(node: Node) -> bool:
+        """Whether the optimizer removes the node, or folds it into the MatMul that follows."""
+        removable = node.is_a(Operation.TRANSPOSE, Operation.IDENTITY, Role.CAST, *SCALING)
+        return removable and sum(value not in constant for value in node.data) == 1
+
+    shapes = results(graph.nodes_of(Role.SHAPE))
     for node in makers(downstream(shapes, lambda node: node.role is not Role.PRODUCT)):
         if node.role is Role.RANGE:
             reason = Reason(Why.QUIRK, "fails to load a Range over a known size in any other type")
             yield from ((v, reason) for v in node.variables if v.source is INT64)
-    for node in graph.nodes:
-        if node.schema and node.operation is Operation.MATMUL and constant.intersection(node.data):
-            for factor in (value for value in node.data[:2] if value not in constant):
-                yield from _fused_transposes(factor, constant)
-
-
-def _fused_transposes(factor: Value, constant: set[Value]) -> Iterator[Pin]:
-    transposes = [n for n in _folded_nodes(factor, constant) if n.operation is Operation.TRANSPOSE]
-    if len(transposes) > 1 or any(_moves_the_batch(node.permutation) for node in transposes):
-        reason = Reason(Why.QUIRK, "crashes when it fuses this with a 16-bit MatMul")
-        yield from ((v, reason) for node in transposes for v in node.variables if is_half(v))
-
-
-def _folded_nodes(value: Value, constant: set[Value]) -> Iterator[Node]:
-    """The nodes before a value that the optimizer removes or folds into a MatMul, last first."""
-    while (node := value.node) and (
-        node.operation in (Operation.TRANSPOSE, Operation.IDENTITY)
-        or node.role in SCALING | {Role.CAST}
-    ):
-        varying = [operand for operand in node.data if operand not in constant]
-        if len(varying) != 1:
-            return
-        yield node
-        value = varying[0]
+    reason = Reason(Why.QUIRK, "crashes when it fuses this with a 16-bit MatMul")
+    for node in graph.nodes_of(Operation.MATMUL):
+        for factor in node.data[:2] if node.schema and constant.intersection(node.data) else ():
+            folded = filter(folds, makers(upstream([factor], folds)))
+            transposes = [node for node in folded if node.operation is Operation.TRANSPOSE]
+            if len(transposes) > 1 or any(_moves_the_batch(n.permutation) for n in transposes):
+                yield from ((v, reason) for n in transposes for v in n.variables if is_half(v))
 
 
 def _moves_the_batch(order: tuple[int, ...]) -> bool:

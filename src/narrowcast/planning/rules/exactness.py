@@ -6,15 +6,18 @@ from narrowcast.ir.graph import Node, Operation, Role, Use, Value
 from narrowcast.ir.traversal import (
     CARRIERS,
     SCALING,
+    consumers,
     downstream,
     is_float,
     is_plain,
     made_by,
     makers,
+    results,
     upstream,
+    with_weights,
 )
-from narrowcast.planning.analysis import Analysis, Origin, Pin, is_half, pin_node, pin_with_weights
-from narrowcast.reasons import Reason, Why
+from narrowcast.planning.analysis import Analysis, Origin, Pin, pin
+from narrowcast.reasons import Why
 
 EXACT_USES = {
     Use.SIZE: Why.INDEX,
@@ -27,17 +30,14 @@ PHASE_ARITHMETIC = CARRIERS | {Role.ADD, Role.MULTIPLY, Role.DIVIDE, Role.MODULO
 MIXER_WEIGHTS = 64  # a product with no more only mixes a few harmonics
 
 
-def _exact(analysis: Analysis, seeds: Iterable[Value], why: Why) -> Iterator[Pin]:
-    """Pin the arithmetic that makes the seeds, with its constants and the model's inputs."""
+def _making(analysis: Analysis, seeds: Iterable[Value]) -> list[Node | Value]:
+    """The arithmetic that makes the seeds, with its constants and the model's inputs."""
 
     def through(node: Node) -> bool:
         return is_plain(node) or analysis.origin[node.outputs[0]] is Origin.POSITION
 
-    for value in upstream(filter(is_float, seeds), lambda n: through(n) and _reads_floats(n)):
-        if value.node is None:
-            yield value.variable if is_half(value.variable) else None, Reason(why)
-        elif through(value.node):
-            yield from pin_node(value.node, why)
+    found = upstream(filter(is_float, seeds), lambda node: through(node) and _reads_floats(node))
+    return [value.node or value for value in found if not value.node or through(value.node)]
 
 
 def _reads_floats(node: Node) -> bool:
@@ -53,26 +53,20 @@ def exact_operands(analysis: Analysis) -> Iterator[Pin]:
     """A scale of 1/3 in float16 turns a size of 4 into 3. Coordinates and indices fare alike."""
     nodes = analysis.graph.nodes
     ports = [port for node in nodes for port in node.inputs if port.use in EXACT_USES]
-    yield from (
-        (port.variable, Reason(EXACT_USES[port.use])) for port in ports if is_half(port.variable)
-    )
+    yield from (found for p in ports for found in pin([p.variable], EXACT_USES[p.use]))
     for use, why in EXACT_USES.items():
-        yield from _exact(analysis, (port.value for port in ports if port.use is use), why)
-    yield from _exact(analysis, analysis.graph.scales, Why.SCALE)
-
+        yield from pin(_making(analysis, (port.value for port in ports if port.use is use)), why)
+    yield from pin(_making(analysis, analysis.graph.scales), Why.SCALE)
     stepping = [node for node in nodes if rounds(node) or node.role in (Role.RANGE, Role.MODULO)]
-    for node in stepping:
-        yield from pin_node(node, Why.INDEX)
-    yield from _exact(analysis, (v for node in stepping for v in node.data), Why.INDEX)
+    yield from pin(stepping + _making(analysis, (v for n in stepping for v in n.data)), Why.INDEX)
 
 
 def angles(analysis: Analysis) -> Iterator[Pin]:
     """An input that is only passed to Sin is as good in 16 bits as any other. A multiple is not."""
-    for node in (node for node in analysis.graph.nodes if node.role is Role.PERIODIC):
-        if any(v.node and analysis.origin[v] < Origin.ACTIVATION for v in node.data):
-            yield from pin_node(node, Why.ANGLE)
-    exact = (v for v in analysis.data_of(Role.PERIODIC) if analysis.origin[v] < Origin.ACTIVATION)
-    yield from _exact(analysis, (angle for angle in exact if angle.node), Why.ANGLE)
+    computed = (value for value in analysis.data_of(Role.PERIODIC) if value.node)
+    exact = [value for value in computed if analysis.origin[value] < Origin.ACTIVATION]
+    waves = [node for node in consumers(exact) if node.role is Role.PERIODIC]
+    return pin(waves + _making(analysis, exact), Why.ANGLE)
 
 
 def predicted_lengths(analysis: Analysis) -> Iterator[Pin]:
@@ -84,7 +78,7 @@ def predicted_lengths(analysis: Analysis) -> Iterator[Pin]:
     arithmetic = upstream(sizes, lambda node: is_plain(node) and node.role is not Role.COMPARE)
     rounded = [x for v in arithmetic if v.node and rounds(v.node) for x in v.node.data]
     predicted = [value for value in rounded if analysis.origin[value] is Origin.ACTIVATION]
-    yield from _whole_predictor(predicted, Why.LENGTH)
+    return pin(_whole_predictor(predicted), Why.LENGTH)
 
 
 def predicted_pitches(analysis: Analysis) -> Iterator[Pin]:
@@ -96,23 +90,17 @@ def predicted_pitches(analysis: Analysis) -> Iterator[Pin]:
     def is_light(node: Node) -> bool:
         return is_plain(node) or any(v.tensor and v.size <= MIXER_WEIGHTS for v in node.data[1:2])
 
-    for total in (node for node in analysis.graph.nodes if node.operation is Operation.RUNNING_SUM):
-        if is_float(total.outputs[0]) and analysis.origin[total.outputs[0]] is Origin.ACTIVATION:
-            phases = downstream(total.outputs, lambda node: node.role in PHASE_ARITHMETIC)
-            waves = [
-                p.node for v in phases for p in v.uses if p.node and p.node.role is Role.PERIODIC
-            ]
-            signal = downstream((value for node in waves for value in node.outputs), is_light)
-            yield from _whole_predictor([v for node in waves for v in node.outputs], Why.PITCH)
-            yield from pin_with_weights(makers(signal), Why.PITCH)
+    for total in results(analysis.graph.nodes_of(Operation.RUNNING_SUM)):
+        if is_float(total) and analysis.origin[total] is Origin.ACTIVATION:
+            phases = downstream([total], PHASE_ARITHMETIC)
+            waves = results(node for node in consumers(phases) if node.role is Role.PERIODIC)
+            signal = with_weights(makers(downstream(waves, is_light)))
+            yield from pin([*_whole_predictor(waves), *signal], Why.PITCH)
 
 
-def _whole_predictor(results: Iterable[Value], why: Why) -> Iterator[Pin]:
-    for value in upstream(results, lambda node: node.role is not Role.SHAPE):
-        if value.node:
-            yield from pin_node(value.node, why)
-        elif value.tensor and is_half(value.variable):
-            yield value.variable, Reason(why)
+def _whole_predictor(predictions: Iterable[Value]) -> list[Node | Value]:
+    found = upstream(predictions, lambda node: node.role is not Role.SHAPE)
+    return [value.node or value for value in found if value.node or value.tensor]
 
 
 def positions(analysis: Analysis) -> Iterator[Pin]:
@@ -125,9 +113,9 @@ def positions(analysis: Analysis) -> Iterator[Pin]:
         scaled = node.role in SCALING and Origin.POSITION in origins
         scaled = scaled and not any(value in analysis.rooted for value in node.data)
         if Origin.POSITION in made or scaled or (highest is Origin.POSITION and is_plain(node)):
-            yield from pin_node(node, Why.POSITION)
+            yield from pin([node], Why.POSITION)
         elif Origin.CONSTANT in made and is_plain(node) and node.role not in CARRIERS:
-            yield from pin_node(node, Why.CONSTANT)
+            yield from pin([node], Why.CONSTANT)
 
 
 def quantized_products(analysis: Analysis) -> Iterator[Pin]:
@@ -136,18 +124,16 @@ def quantized_products(analysis: Analysis) -> Iterator[Pin]:
         data = node.data
         if node.role is Role.PRODUCT and all(made_by(v, Role.DEQUANTIZE) for v in data[:2]):
             # Runtimes fuse this pattern into an integer kernel, and a Cast would break it up.
-            yield from pin_node(node, Why.QUANTIZED)
-            reason = Reason(Why.QUANTIZED)
-            yield from ((v.variable, reason) for v in data if v.tensor and is_half(v.variable))
+            yield from pin([node, *(value for value in data if value.tensor)], Why.QUANTIZED)
         elif node.role is Role.MULTIPLY:
             sums = [x for v in data if v.node and v.node.role is Role.CAST for x in v.node.data]
             scales += data if any(made_by(x, Role.INTEGER_PRODUCT) for x in sums) else []
-    yield from _exact(analysis, scales, Why.SCALE)
+    yield from pin(_making(analysis, scales), Why.SCALE)
 
 
 def deliberate_casts(analysis: Analysis) -> Iterator[Pin]:
     """Exporters cast up around fragile arithmetic. In a float32 export both Casts do nothing."""
-    casts = [n for n in analysis.graph.nodes if n.role is Role.CAST and _bits(n) != (0, 0)]
+    casts = [node for node in analysis.graph.nodes_of(Role.CAST) if _bits(node) != (0, 0)]
     opening = {node for node in casts if analysis.origin[node.outputs[0]] > Origin.POSITION}
     bracketed = upstream((node.data[0] for node in casts), lambda n: n.role is not Role.PRODUCT)
     raised: dict[Value, bool] = {}  # whether it was really narrower before
@@ -166,7 +152,7 @@ def deliberate_casts(analysis: Analysis) -> Iterator[Pin]:
         elif not (widened or (any(v in raised for v in data) and node.outputs[0] in bracketed)):
             continue
         if node.role not in CARRIERS:
-            yield from pin_node(node, Why.UPCAST)
+            yield from pin([node], Why.UPCAST)
         raised |= dict.fromkeys(filter(is_float, node.outputs), widened)
 
 
@@ -178,7 +164,7 @@ def _bits(cast: Node) -> tuple[int, int]:
 
 
 def _stored_narrow(analysis: Analysis, value: Value) -> bool:
-    behind = upstream([value], lambda node: node.role in CARRIERS)
+    behind = upstream([value], CARRIERS)
     stored = [v.format for v in behind if v.tensor and v.format]
     constant = analysis.origin[value] is Origin.CONSTANT
     return constant and bool(stored) and all(format.bits <= 16 for format in stored)

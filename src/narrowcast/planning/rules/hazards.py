@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from enum import IntEnum
 
 from narrowcast.devices.effects import Effect
-from narrowcast.ir.graph import Node, Operation, Role, TypeVariable, Use, Value
+from narrowcast.ir.graph import Node, Operation, Role, Use, Value
 from narrowcast.ir.traversal import (
     CARRIERS,
     LINEAR,
@@ -18,7 +18,7 @@ from narrowcast.ir.traversal import (
     upstream,
 )
 from narrowcast.numeric.formats import FLOAT16
-from narrowcast.planning.analysis import BOUNDING, Analysis, Origin, Pin, is_half, pin_node
+from narrowcast.planning.analysis import BOUNDING, Analysis, Origin, Pin, is_half, pin
 from narrowcast.planning.bounds import SMALLEST_MASK, Bounds
 from narrowcast.reasons import Reason, Why
 
@@ -38,15 +38,18 @@ class Hazard(IntEnum):
     LONG_SUM = 2  # all 16-bit formats
     VANISHING = 3  # an epsilon that is zero in the target, even if that is float32
 
-    def affects(self, variable: TypeVariable) -> bool:
-        if self is Hazard.SHORT_RANGE:
-            return is_half(variable) and variable.target.max <= FLOAT16.max
-        return is_half(variable) if self is Hazard.LONG_SUM else variable.source.is_float
+    def pins(self, node: Node, reason: Reason) -> Iterator[Pin]:
+        for variable in node.variables:
+            half = is_half(variable) and (
+                self is Hazard.LONG_SUM or variable.target.max <= FLOAT16.max
+            )
+            if half or (self is Hazard.VANISHING and variable.source.is_float):
+                yield variable, reason
 
 
 def _logged(analysis: Analysis) -> Mapping[Value, None]:
     """The values on their way into a logarithm."""
-    return upstream(analysis.data_of(Role.LOG), lambda node: node.role in CARRIERS | GUARDS)
+    return upstream(analysis.data_of(Role.LOG), CARRIERS | GUARDS)
 
 
 def masks(analysis: Analysis) -> Iterator[Pin]:
@@ -57,7 +60,7 @@ def masks(analysis: Analysis) -> Iterator[Pin]:
     """
     bounds, linear = Bounds(), LINEAR | {Role.MAXIMUM}
     logits = analysis.data_of(Role.SOFTMAX, Role.EXP) + analysis.used_as(Use.MASK)
-    on_the_way = upstream(logits, lambda node: node.role in linear)
+    on_the_way = upstream(logits, linear)
     nodes = [
         node
         for node in analysis.graph.nodes
@@ -66,12 +69,10 @@ def masks(analysis: Analysis) -> Iterator[Pin]:
         or (node.role in linear and any(value in on_the_way for value in node.outputs))
     ]
     terms = [v for node in nodes for v in _added_terms(analysis, node) if bounds.may_be_large(v)]
-    for value in upstream(terms, lambda n: is_plain(n) and bounds.may_be_large(n.outputs[0])):
-        if value.node and is_plain(value.node) and bounds.may_be_large(value):
-            yield from pin_node(value.node, Why.MASK)
-    for value in upstream(terms, lambda node: node.role in linear - SCALING | {Role.SIGN}):
-        if value.variable and value.variable.kind == "input" and is_half(value.variable):
-            yield value.variable, Reason(Why.MASK)
+    made = upstream(terms, lambda node: is_plain(node) and bounds.may_be_large(node.outputs[0]))
+    yield from pin((n for n in makers(filter(bounds.may_be_large, made)) if is_plain(n)), Why.MASK)
+    given = upstream(terms, linear - SCALING | {Role.SIGN})
+    yield from pin((value for value in analysis.graph.inputs if value in given), Why.MASK)
 
     stats = {value: analysis.stats_of(value) for value in on_the_way if is_float(value)}
     large = {value for value, found in stats.items() if found and found.peak >= SMALLEST_MASK}
@@ -79,7 +80,7 @@ def masks(analysis: Analysis) -> Iterator[Pin]:
     for node in nodes:
         operands = [port.value for port in node.inputs if port.use in (Use.DATA, Use.MASK)]
         if any(value in large and not value.safe for value in operands):
-            yield from pin_node(node, Why.MASK)
+            yield from pin([node], Why.MASK)
             large.update(node.outputs if node.role in linear else ())
 
 
@@ -123,8 +124,7 @@ def until_division(analysis: Analysis) -> Iterator[Pin]:
             continue
         hazard = max([own, *incoming])
         grows = own not in (Hazard.NONE, Hazard.LONG_SUM) or any(v in grown for v in data)
-        reason = Reason(Why.SQUARE if grows else Why.LONG_SUM)
-        yield from ((variable, reason) for variable in node.variables if hazard.affects(variable))
+        yield from hazard.pins(node, Reason(Why.SQUARE if grows else Why.LONG_SUM))
         results = list(filter(is_float, node.outputs))
         if _inverts(analysis, node) or (completes and node.role in CARRIERS | {Role.ROOT}):
             inverted.update(results)
@@ -139,12 +139,11 @@ def variances(analysis: Analysis) -> Iterator[Pin]:
 
     The largest element lies several deviations out, which leaves a margin for other inputs.
     """
-    reason = Reason(Why.VARIANCE, analysis.device.name)
-    for node in analysis.graph.nodes:
-        if node.role is Role.NORMALIZE and Effect.VARIANCE in analysis.device.effects(node):
+    for node in analysis.graph.nodes_of(Role.NORMALIZE):
+        if Effect.VARIANCE in analysis.device.effects(node):
             seen = analysis.ranges.get(node.data[0])
             if not seen or seen.peak**2 > FLOAT16.max:
-                yield from ((v, reason) for v in node.variables if Hazard.SHORT_RANGE.affects(v))
+                yield from Hazard.SHORT_RANGE.pins(node, Reason(Why.VARIANCE, analysis.device.name))
 
 
 def long_softmaxes(analysis: Analysis) -> Iterator[Pin]:
@@ -152,17 +151,12 @@ def long_softmaxes(analysis: Analysis) -> Iterator[Pin]:
 
     Attention is exempt: no context is both so long and so evenly weighted.
     """
-    for node in analysis.graph.nodes:
-        dynamic = node.role is Role.SOFTMAX and node.terms is None
-        if dynamic and Effect.SUM in analysis.device.effects(node):
-            before = upstream(node.data, lambda node: node.role in LINEAR | {Role.BOUNDED})
-            if not any(_is_attention(analysis, maker) for maker in makers(before)):
-                yield from pin_node(node, Why.LONG_SUM)
-
-
-def _is_attention(analysis: Analysis, node: Node) -> bool:
-    varying = (analysis.origin[value] is not Origin.CONSTANT for value in node.data[:2])
-    return node.operation is Operation.MATMUL and all(varying)
+    for node in analysis.graph.nodes_of(Role.SOFTMAX):
+        if node.terms is None and Effect.SUM in analysis.device.effects(node):
+            before = makers(upstream(node.data, LINEAR | {Role.BOUNDED}))
+            factors = (maker.data[:2] for maker in before if maker.operation is Operation.MATMUL)
+            if all(Origin.CONSTANT in map(analysis.origin.get, pair) for pair in factors):
+                yield from pin([node], Why.LONG_SUM)
 
 
 def _is_long_sum(analysis: Analysis, node: Node) -> bool:
@@ -204,7 +198,7 @@ def _inverts(analysis: Analysis, node: Node) -> bool:
     """Whether the node takes a reciprocal, which is the first half of a division."""
     if node.role is Role.DIVIDE:
         return analysis.origin.get(node.data[0]) is Origin.CONSTANT
-    return node.role is Role.RECIPROCAL or analysis.exponent(node) < 0
+    return analysis.power(node) < 0
 
 
 def _ends(analysis: Analysis, node: Node, grown: bool) -> bool:
@@ -223,16 +217,13 @@ def logged_probabilities(analysis: Analysis) -> Iterator[Pin]:
         on_the_way = any(value in logged for value in node.outputs)
         starts = on_the_way and node.role in (Role.SOFTMAX, Role.BOUNDED)
         if starts or ((on_the_way or node.role is Role.LOG) and not small.isdisjoint(node.data)):
-            reason = Reason(Why.PROBABILITY)
-            yield from ((u, reason) for u in node.variables if Hazard.SHORT_RANGE.affects(u))
+            yield from Hazard.SHORT_RANGE.pins(node, Reason(Why.PROBABILITY))
             small.update(node.outputs if node.role is not Role.LOG else ())
 
 
 def loop_accumulators(analysis: Analysis) -> Iterator[Pin]:
     """A loop's state that plain arithmetic updates is a long sum, or a counter that gets stuck."""
-    for entry in (node for node in analysis.graph.nodes if node.role is Role.CARRY):
-        state = filter(is_float, entry.outputs)
-        cycle = between(state, entry.data[1:], lambda node: node.role in LINEAR - {Role.CARRY})
+    for entry in analysis.graph.nodes_of(Role.CARRY):
+        cycle = between(filter(is_float, entry.outputs), entry.data[1:], LINEAR - {Role.CARRY})
         if any(node.role not in CARRIERS for node in cycle):
-            for node in (entry, *cycle):
-                yield from pin_node(node, Why.LOOP)
+            yield from pin([entry, *cycle], Why.LOOP)

@@ -1,6 +1,6 @@
 """Static pins at the start of a network, where values may have any scale, or come back as state."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from narrowcast.ir.graph import Node, Operation, Role, Value
 from narrowcast.ir.traversal import (
@@ -10,26 +10,19 @@ from narrowcast.ir.traversal import (
     SCALING,
     SHIFTING,
     between,
+    consumers,
     downstream,
     made_by,
     makers,
+    results,
     upstream,
+    with_weights,
 )
-from narrowcast.numeric.formats import Format
-from narrowcast.numeric.stats import RoundingStats
-from narrowcast.planning.analysis import (
-    MOST_FEATURES,
-    Analysis,
-    Origin,
-    Pin,
-    is_half,
-    pin_node,
-    pin_with_weights,
-)
-from narrowcast.planning.rules.magnitudes import ACTIVATION_SPREAD
-from narrowcast.reasons import Reason, Why
+from narrowcast.planning.analysis import MOST_FEATURES, Analysis, Origin, Pin, pin
+from narrowcast.planning.rules.ranges import ACTIVATION_SPREAD
+from narrowcast.reasons import Why
 
-SCALE_FREE = frozenset({Role.GROWTH, Role.LOG, Role.NORMALIZE, Role.NORMALIZE_IN_PLACE})
+SCALE_FREE = {Role.GROWTH, Role.POWER, Role.LOG, Role.NORMALIZE, Role.NORMALIZE_IN_PLACE}
 GATING = LINEAR | {Role.EXP, Role.BOUNDED}  # what makes the factor by which a state decays
 
 
@@ -44,12 +37,9 @@ def raw_inputs(analysis: Analysis) -> Iterator[Pin]:
         prepares = node.role in SHIFTING or (stored and node.role in {*SCALING, Role.COMPARE})
         if prepares or node.role in NORMALIZERS:
             pinned.append(node)
-            for value in stored:
-                if value.variable and _is_sensitive(
-                    analysis.stats[value], node, value.variable.target
-                ):
-                    yield value.variable, Reason(Why.RAW_INPUT)
-    yield from _with_lead_up(pinned, raw, Why.RAW_INPUT)
+            sensitive = (value for value in stored if _is_sensitive(analysis, value, node))
+            yield from pin(sensitive, Why.RAW_INPUT)
+    yield from pin(_with_lead_up(pinned, raw), Why.RAW_INPUT)
 
 
 def first_products(analysis: Analysis) -> Iterator[Pin]:
@@ -62,54 +52,47 @@ def first_products(analysis: Analysis) -> Iterator[Pin]:
         )
         return is_bias or node.role is Role.SIGN or (node.role in CARRIERS and len(node.data) == 1)
 
-    def takes_any_scale(node: Node) -> bool:
-        return node.role in SCALE_FREE or analysis.power(node) != 1
-
-    for node in analysis.graph.nodes:
-        if node.role is Role.PRODUCT and any(value in raw for value in node.data):
+    for node in analysis.graph.nodes_of(Role.PRODUCT):
+        if any(value in raw for value in node.data):
             reach = downstream(node.outputs, keeps_the_scale)
-            ends = [p.node for v in reach for p in v.uses if p.node and takes_any_scale(p.node)]
-            yield from _with_lead_up([node, *ends] if ends else [], {**raw, **reach}, Why.RAW_INPUT)
+            if ends := [
+                n for n in consumers(reach) if n.role in SCALE_FREE or analysis.power(n) > 1
+            ]:
+                yield from pin(_with_lead_up([node, *ends], raw | reach), Why.RAW_INPUT)
 
 
-def _with_lead_up(nodes: Iterable[Node], within: dict[Value, None], why: Why) -> Iterator[Pin]:
-    """Pin the nodes, and those that make their operands among `within`."""
-    nodes = list(nodes)
+def _with_lead_up(nodes: list[Node], within: dict[Value, None]) -> list[Node]:
+    """The nodes, and those that make their operands among `within`."""
     operands = (value for node in nodes for value in node.data if value in within)
-    before = upstream(
-        operands, lambda node: node.role is not Role.PRODUCT and node.outputs[0] in within
-    )
-    nodes += makers(value for value in before if value in within)
-    return (pin for node in nodes for pin in pin_node(node, why))
+    before = upstream(operands, lambda n: n.role is not Role.PRODUCT and n.outputs[0] in within)
+    return nodes + makers(value for value in before if value in within)
 
 
-def _is_sensitive(stats: RoundingStats, node: Node, target: Format) -> bool:
+def _is_sensitive(analysis: Analysis, constant: Value, reader: Node) -> bool:
     """Whether rounding a constant harms some feature, although its overall error is small."""
-    if stats.count > MOST_FEATURES or target.bits > 16 or node.role in NORMALIZERS:
+    if not constant.variable or reader.role in NORMALIZERS:
         return False
-    if node.role in SCALING:
-        return stats.smallest < target.smallest_subnormal * 16
+    if (stats := analysis.stats[constant]).count > MOST_FEATURES:
+        return False
+    if reader.role in SCALING:
+        return stats.smallest < constant.variable.target.smallest_subnormal * 16
     return stats.peak > ACTIVATION_SPREAD / 4 and stats.relative_error > 0
 
 
 def distances(analysis: Analysis) -> Iterator[Pin]:
     """In x*x - 2xc + c*c, large terms cancel. With c rounded, the sum can even be negative."""
-    raw = analysis.raw
-
-    def sums_up(node: Node) -> bool:
-        return node.role in LINEAR or node.role is Role.SUM
-
+    sums_up = LINEAR | {Role.SUM}
     for square in analysis.graph.nodes:
         if not (square.data and (square.role is Role.GROWTH or analysis.power(square) > 1)):
             continue
         x = square.data[0]
-        for product in (p.node for p in x.uses if p.node and p.node.operation is Operation.MATMUL):
+        for product in (node for node in consumers([x]) if node.operation is Operation.MATMUL):
             first, second = (downstream(node.outputs, sums_up) for node in (square, product))
             sums = [v for v in first if v in second and v.node and v.node.role in SHIFTING]
-            guarded = downstream(sums, lambda n: n.role in (Role.MAXIMUM, Role.CLIP, Role.ROOT))
-            if sums and (x in raw or any(made_by(v, Role.ROOT) for v in guarded)):
+            guarded = downstream(sums, {Role.MAXIMUM, Role.CLIP, Role.ROOT})
+            if sums and (x in analysis.raw or any(made_by(v, Role.ROOT) for v in guarded)):
                 terms = [v for v in upstream(sums, sums_up) if v in first or v in second]
-                yield from pin_with_weights(makers(terms), Why.DISTANCE)
+                yield from pin(with_weights(makers(terms)), Why.DISTANCE)
 
 
 def recurrences(analysis: Analysis) -> Iterator[Pin]:
@@ -117,20 +100,14 @@ def recurrences(analysis: Analysis) -> Iterator[Pin]:
 
     A decay of 0.9999 is 1 in float16.
     """
-
-    def is_linear(node: Node) -> bool:
-        return node.role in LINEAR or node.operation is Operation.MATMUL
-
     outputs = {port.value: port.variable for port in analysis.graph.outputs}
     for state, update in analysis.feedback.items():
-        nodes = between([state], [update], is_linear)
+        nodes = between([state], [update], {*LINEAR, Operation.MATMUL})
         if all(node.role in CARRIERS for node in nodes):
             continue
-        cycle = {state, *(value for node in nodes for value in node.outputs)}
+        cycle = {state, *results(nodes)}
         decays = (v for node in nodes if node.role in SCALING for v in node.data if v not in cycle)
-        for gate in makers(upstream(decays, lambda node: node.role in GATING)):
+        for gate in makers(upstream(decays, GATING)):
             if gate.role in GATING or analysis.origin[gate.outputs[0]] is Origin.CONSTANT:
                 nodes.append(gate)
-        yield from pin_with_weights(nodes, Why.RECURRENCE)
-        ends = (state.variable, outputs[update])
-        yield from ((variable, Reason(Why.RECURRENCE)) for variable in ends if is_half(variable))
+        yield from pin([*with_weights(nodes), state, outputs[update]], Why.RECURRENCE)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from narrowcast.ir.graph import Node, Port, Role, TypeVariable, Use, Value
-from narrowcast.ir.traversal import CARRIERS, is_float
+from narrowcast.ir.traversal import CARRIERS, is_float, results
 from narrowcast.numeric.formats import Format
 from narrowcast.planning.analysis import Analysis, Pin
 from narrowcast.planning.bounds import (
@@ -39,9 +39,7 @@ def unfit_integers(analysis: Analysis) -> Iterator[Pin]:
 class Integers:
     def __init__(self, analysis: Analysis) -> None:
         self.analysis, self.graph = analysis, analysis.graph
-        self.variables = [
-            variable for variable in self.graph.variables if not variable.source.is_float
-        ]
+        self.variables = [v for v in self.graph.variables if not v.source.is_float]
         self.bounds: dict[Value, Numbers] = {}
         self.wide: set[Value] = set()  # not just unknown: made from numbers that do not fit
         self.indices: set[Value] = set()  # valid only if they fit, whatever their interval
@@ -52,21 +50,15 @@ class Integers:
             self._backward()
 
     def pins(self) -> Iterator[Pin]:
-        for variable in self.variables:
-            if reason := self._why_it_stays(variable):
-                yield variable, reason
+        return ((v, reason) for v in self.variables if (reason := self._why_it_stays(v)))
 
     def _why_it_stays(self, variable: TypeVariable) -> Reason | None:
         if variable.node:
             return self._why_node_stays(variable, variable.node)
         assert variable.value
-        if variable.kind == "output":
-            return (
-                Reason(Why.WIDE_INTEGER, variable.source.name)
-                if variable.value in self.wide
-                else None
-            )
-        if variable.kind == "input" or variable.value in self.ends:
+        if variable.kind == "output" and variable.value in self.wide:
+            return Reason(Why.WIDE_INTEGER, variable.source.name)
+        if variable.kind != "tensor" or variable.value in self.ends:
             return None
         if variable.value.uses and all(_is_fixed(port) for port in variable.value.uses):
             return Reason(Why.FEEDS_ONE_TYPE, variable.source.name)
@@ -74,18 +66,20 @@ class Integers:
         return why_unrepresentable(stats, variable.source, variable.target, self.analysis.policy)
 
     def _why_node_stays(self, variable: TypeVariable, node: Node) -> Reason | None:
-        ports = [port for port in node.inputs if port.variable is variable]
-        if variable.target.is_float and node.role not in SAME_IN_FLOAT:
-            return Reason(Why.INTEGER_RESULT, variable.target.name)
-        unsafe = [port.value for port in ports if not self._can_read(port, variable.target)]
-        unsafe += [
-            v
-            for v in node.outputs
-            if v.variable is variable and not self._can_hold(v, variable.target)
+        target = variable.target
+        if target.is_float and node.role not in SAME_IN_FLOAT:
+            return Reason(Why.INTEGER_RESULT, target.name)
+        values = [
+            p.value for p in node.inputs if p.variable is variable and not self._reads_index(p)
+        ]
+        values += [value for value in node.outputs if value.variable is variable]
+        unproven = (value for value in values if not self._fits(value, target))
+        unsafe = [
+            value for value in unproven if value not in self.indices and value not in self.ends
         ]
         if any(value in self.wide for value in unsafe):
             return Reason(Why.WIDE_INTEGER, variable.source.name)
-        return Reason(Why.UNBOUNDED_INTEGER, variable.target.name) if unsafe else None
+        return Reason(Why.UNBOUNDED_INTEGER, target.name) if unsafe else None
 
     def _fits(self, value: Value, target: Format | None = None) -> bool:
         target = target or self.analysis.policy.target_of(value.format) or value.format
@@ -93,12 +87,6 @@ class Integers:
         return (
             target is not None and exact_range(target)[0] <= low <= high <= exact_range(target)[1]
         )
-
-    def _can_hold(self, value: Value, target: Format) -> bool:
-        return self._fits(value, target) or value in self.indices or value in self.ends
-
-    def _can_read(self, port: Port, target: Format) -> bool:
-        return self._can_hold(port.value, target) or self._reads_index(port)
 
     def _reads_index(self, port: Port) -> bool:
         """Whether this read can give a valid result only from a number that fits."""
@@ -131,8 +119,7 @@ class Integers:
                         self.wide.add(value)
 
     def _backward(self) -> None:
-        made = (value for node in reversed(self.graph.nodes) for value in node.outputs)
-        for value in (*made, *self.graph.stored, *self.graph.inputs):
+        for value in (*results(reversed(self.graph.nodes)), *self.graph.stored, *self.graph.inputs):
             if not (value.variable and value.uses) or is_float(value):
                 continue
             if all(map(self._reads_index, value.uses)):
