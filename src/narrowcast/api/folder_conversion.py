@@ -183,9 +183,7 @@ class FolderConversion:
         source = self.source.absolute() if options.tensors.executor else self.source  # for workers
         job = CheckpointConversion(source, names, shards, self.output, options)
         self._copy(job.others)  # the written model is loaded with its tokenizer and settings
-        if not self._attempt(
-            CHECKPOINT, folder.size(shards), partial(checkpoints.convert_folder, job)
-        ):
+        if not self._attempt(CHECKPOINT, folder.size(shards), job.convert):
             shutil.rmtree(self.output)  # the checkpoint comes first, so no other model is there yet
             return
         job.add_variant(self.label, earlier, self._reports[CHECKPOINT])

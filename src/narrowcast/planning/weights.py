@@ -68,21 +68,21 @@ def constraints_for(
     policy: Policy,
     rules: Mapping[str, Reason],
     *,
-    limits: Mapping[str, Reason] | None = None,
+    limits: Mapping[str, Reason] = {},
     operators: Iterable[Operator] = (),
-    aliases: Mapping[str, str] | None = None,
+    aliases: Mapping[str, str] = {},
 ) -> Constraints:
     """Resolve the overrides against the pins of `rules`, and the format's own `limits`.
 
     A glob may also match a tensor's second name in `aliases`.
     """
     if policy.overrides == Overrides():
-        return Constraints(policy, {**rules, **(limits or {})})
+        return Constraints(policy, {**rules, **limits})
     # Only names matter here, so any pair of formats serves.
     graph = Graph({FLOAT32: FLOAT16})
     values = {name: Value(name, FLOAT32, tensor=Tensor(name, None, (), b"")) for name in names}
     for name, value in values.items():
-        value.holder = (aliases[name], "") if aliases and name in aliases else None
+        value.holder = (aliases[name], "") if name in aliases else None
         graph.add_stored(value)
     for name, op, weights in operators:
         node = graph.add_node(name, op, Role.OTHER)
@@ -90,7 +90,7 @@ def constraints_for(
         for weight in weights:
             node.read(values[weight], None)
     tensors = {variable.name: variable for variable in graph.variables if not variable.node}
-    resolved = resolve(graph, policy.overrides, {tensors[n]: r for n, r in (limits or {}).items()})
+    resolved = resolve(graph, policy.overrides, {tensors[n]: r for n, r in limits.items()})
     pins = resolved.over({tensors[name]: reason for name, reason in rules.items()})
     return Constraints(
         policy,
@@ -145,7 +145,7 @@ def plan_weights(
 def _error(piece: Converted, stats: RoundingStats) -> float:
     """The relative L2 error. Statistics cover only rounding to nearest, and without overflows."""
     source, target = piece.tensor.format, piece.target
-    if source is None or (piece.mode.rounding in NEAREST and not stats.overflowed):
+    if not (source and stats.count) or (piece.mode.rounding in NEAREST and not stats.overflowed):
         return stats.relative_error
     lenient = piece.mode if piece.mode.overflow != "raise" else replace(piece.mode, overflow="ieee")
 
@@ -159,8 +159,6 @@ def _error(piece: Converted, stats: RoundingStats) -> float:
         with np.errstate(all="ignore"):
             return float(np.square(after - before).sum()), float(np.square(before).sum())
 
-    if stats.count < piece.tensor.count:  # only a sample, so this plan is not the last
-        return stats.relative_error
     [chunks] = scan([piece.tensor], squares)
     error, norm = (sum(chunk[side] for chunk in chunks) for side in (0, 1))
     return math.sqrt(error / norm) if norm and math.isfinite(error) else math.inf if error else 0.0

@@ -77,7 +77,7 @@ def test_json_as_windows_saves_it(model, encoding):
 def test_float16_computation_is_never_asked_for_without_a_run(model):
     report = narrowcast.convert(model, verify=False)
     assert document(report.destination / "config.json") == {"dtype": "float32"}
-    assert 'dtype="float16"' in report.notes[0] and report.verification.status == "skipped"
+    assert "keeps float32" in report.notes[0] and report.verification.status == "skipped"
 
 
 @pytest.mark.parametrize("to", ["float16", "float8_e4m3fn"])

@@ -272,6 +272,23 @@ def test_the_files_that_from_pretrained_finds_are_run(tmp_path, name, is_found):
     assert narrowcast.convert(source).verified == is_found
 
 
+@pytest.mark.parametrize(("outputs", "is_verified"), [(8, True), (800, False)])
+def test_a_small_side_model_that_cannot_be_run_is_named(tmp_path, outputs, is_verified):
+    (dense := saved(tmp_path) / "2_Dense").mkdir()
+    (dense / "config.json").write_text(json.dumps({"in_features": 64, "out_features": outputs}))
+    safetensors.save_file({"linear.weight": torch.randn(outputs, 64)}, dense / "model.safetensors")
+    report = narrowcast.convert(dense.parent)
+    assert report.verified == is_verified
+    assert "2_Dense" in (report.notes[-1] if is_verified else report.verification.reason)
+
+
+def test_the_advice_on_a_kept_type_works(tmp_path):
+    report = narrowcast.convert(saved(tmp_path), verify=False)
+    assert "To compute in float16 all the same, put that there" in report.notes[0]
+    configured(report.destination, dtype="float16")
+    assert logits(report.destination).dtype == torch.float16
+
+
 def test_a_dequantized_folder_is_opened_too(tmp_path):
     small = narrowcast.convert(saved(tmp_path), to="fp8-channel", verify=False).destination
     assert narrowcast.convert(small, to="float32", dequantize=True).verified

@@ -11,11 +11,11 @@ import numpy.typing as npt
 from msgspec.structs import replace
 
 from narrowcast.errors import InputError, RangeError, UsageError
-from narrowcast.formats.checkpoints import kinds, npy, roles, stored_tensors
+from narrowcast.formats.checkpoints import kinds, models_in, npy, roles
 from narrowcast.formats.checkpoints.contents import FOREIGN, NPY, RAW, Contents
 from narrowcast.formats.checkpoints.in_memory import array_of, dtype_of, tensor_of
 from narrowcast.formats.checkpoints.layout import Layout
-from narrowcast.numeric.formats import Format, format_of
+from narrowcast.numeric.formats import format_of
 from narrowcast.numeric.modes import Mode, Overflow, Rounding
 from narrowcast.options import Options, Policy, TensorOptions, parse_targets
 from narrowcast.planning.representability import overflows
@@ -61,19 +61,17 @@ def load(
         )
     )
     with file_errors(source), watching():
-        held = [tensor for tensor in stored_tensors(source, options) if tensor.type_name != FOREIGN]
+        stored = (tensor for model in models_in(source, options) for tensor in model.qualified)
+        held = [tensor for tensor in stored if tensor.type_name != FOREIGN]
         kinds.refuse_needless(source, held, options)
         named = source.is_dir() or kinds.kind_of(source) not in (NPY, RAW)
         try:
             if out is not None:
                 return _fill(out, _pick(held, name), to, order, mode)
             if name is not None or not named:
-                tensor = order.apply(_pick(held, name))
-                return array_of(_piece(tensor, _target(tensor, to), mode))
+                return array_of(_piece(order.apply(_pick(held, name)), to, mode))
             pieces = _pieces([order.apply(tensor) for tensor in held], to, mode)
-            return {
-                tensor.name: array_of(piece) for tensor, piece in zip(held, pieces, strict=True)
-            }
+            return {as_tensor(piece).name: array_of(piece) for piece in pieces}
         except (InputError, RangeError) as error:
             raise type(error)(f"{source}: {error}") from None
 
@@ -97,13 +95,10 @@ def save(
     """
     destination, order = Path(path), Layout.parse(layout)
     mode = Mode(rounding, overflow, flush_subnormals, seed)
-    if not (kind := kinds.kind_for(destination)):
-        raise UsageError(f"{destination}: the name must end in one of {', '.join(kinds.BY_SUFFIX)}")
+    kind = kinds.kind_named(destination)
     arrays = x if isinstance(x, Mapping) else {destination.stem: x}
     held = [order.apply(tensor_of(name, values)) for name, values in arrays.items()]
-    pieces = (
-        _pieces(held, to, mode) if arrays is x else [_piece(held[0], _target(held[0], to), mode)]
-    )
+    pieces = _pieces(held, to, mode) if arrays is x else [_piece(held[0], to, mode)]
     with file_errors(destination), staged([destination], [], overwrite=overwrite) as [output]:
         kinds.write(kind, output, Contents(destination, kind, held), pieces, silent)
 
@@ -116,14 +111,11 @@ def _pick(held: list[Tensor], name: str | None) -> Tensor:
     return found[0]
 
 
-def _target(tensor: Tensor, to: object) -> Format | None:
-    """The format asked of a single tensor, whichever kind it has."""
+def _piece(tensor: Tensor, to: object, mode: Mode) -> Tensor | Converted:
+    """A single tensor gets the format that is asked for, whichever kind it has."""
     if isinstance(to, str) and (":" in to or to.lower() == "keep"):
-        return Policy(targets=parse_targets([to])).target_of(tensor.format)
-    return None if to is None else format_of(to)
-
-
-def _piece(tensor: Tensor, target: Format | None, mode: Mode) -> Tensor | Converted:
+        to = Policy(targets=parse_targets([to])).target_of(tensor.format)
+    target = None if to is None else format_of(to)
     if target is None or target is tensor.format:
         return tensor
     if tensor.format is None:
@@ -144,9 +136,8 @@ def _pieces(held: list[Tensor], to: object, mode: Mode) -> list[Tensor | Convert
 def _fill(out: Array, tensor: Tensor, to: object, order: Layout, mode: Mode) -> Array:
     if not isinstance(out, np.ndarray) or not out.flags.writeable:
         raise UsageError("out must be a NumPy array that can be written to")
-    piece = _piece(
-        _fitted(tensor, order, out.shape), _target(tensor, to) or npy.type_of(out.dtype)[0], mode
-    )
+    to = npy.type_of(out.dtype)[0] if to is None else to
+    piece = _piece(_fitted(tensor, order, out.shape), to, mode)
     if dtype_of(piece) != (out.dtype.newbyteorder("=") if tensor.format else out.dtype):
         raise UsageError(f"out is {out.dtype}, but the values are {dtype_of(piece)}")
     fitted = as_tensor(piece)

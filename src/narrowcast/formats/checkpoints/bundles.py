@@ -7,7 +7,6 @@ are screened in arrays first, and only the tensors that might be pinned are plan
 import math
 from collections.abc import Iterator
 from itertools import pairwise
-from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -36,15 +35,16 @@ def read(path: Path, options: Options) -> Contents:
     alike = not special and policy.rounding in NEAREST and policy.overrides == Overrides()
     if len(names) < FEWEST_TENSORS or not alike:
         return header.contents()
-    shapes = list(map(attrgetter("shape"), entries))
+    shapes = [entry.shape for entry in entries]
     elements = {shape: min(math.prod(shape), SMALL) for shape in set(shapes)}
-    counts = np.array(list(map(elements.__getitem__, shapes)))
-    codes, sizes = np.array(list(map(attrgetter("dtype"), entries)), "U4"), np.diff(header.edges)
+    counts = np.array([elements[shape] for shape in shapes])
+    edges = np.array([0, *(entry.data_offsets[1] for entry in entries)])
+    codes, sizes = np.array([entry.dtype for entry in entries], "U4"), np.diff(edges)
     errors, widths = np.full(len(names), np.nan), np.zeros(len(names), int)
     for source in (FLOAT32, FLOAT64):
         if (target := options.policy.target_of(source)) and target.bits == 16:
             small = (codes == CODES[source]) & (sizes < SMALL) & (counts * source.itemsize == sizes)
-            errors[small] = _screened(header, small, source, target)[small]
+            errors[small] = _screened(header, edges, small, source, target)[small]
             widths[small] = source.itemsize
     errors[roles.suspects(names)] = np.nan
     widths[np.isnan(errors)] = 0
@@ -63,7 +63,7 @@ def read(path: Path, options: Options) -> Contents:
     return replace(header.contents(tensors), bundles=bundles)
 
 
-def _screened(header: Header, chosen: Array, source: Format, target: Format) -> Array:
+def _screened(header: Header, edges: Array, chosen: Array, source: Format, target: Format) -> Array:
     """The relative error of each chosen tensor, or NaN if a rule might pin it."""
     errors = np.full(len(chosen), np.nan)
 
@@ -71,7 +71,7 @@ def _screened(header: Header, chosen: Array, source: Format, target: Format) -> 
         first, end = span
         place = header.extent(first, end)
         space.read_into(data := space.buffer("in", place.size), place, 0)
-        counts = np.diff(header.edges[first : end + 1]) // source.itemsize
+        counts = np.diff(edges[first : end + 1]) // source.itemsize
         stats = measure_table(data, counts.tolist(), source, target)
         with np.errstate(all="ignore"):
             error = np.sqrt(stats["squared_error"] / stats["squared_norm"])
@@ -80,7 +80,7 @@ def _screened(header: Header, chosen: Array, source: Format, target: Format) -> 
         errors[first:end] = np.where(fine, error, np.nan)
         return 0
 
-    spans = _runs(chosen * (1 + header.edges[:-1] // READ_AT_ONCE))
+    spans = _runs(chosen * (1 + edges[:-1] // READ_AT_ONCE))
     run((span for span in spans if chosen[span[0]]), screen)
     return errors
 

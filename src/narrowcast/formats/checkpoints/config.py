@@ -32,9 +32,7 @@ def read_json(path: Path) -> dict[str, Any]:
         inner = (outer.values() if isinstance(outer, dict) else outer for outer in level)
         level = [value for values in inner for value in values if isinstance(value, dict | list)]
     if level:
-        raise InputError(
-            f"{path}: nests over {MAX_NESTING} levels deep; repair or download it again"
-        )
+        raise InputError(f"{path}: nests over {MAX_NESTING} levels deep; download it again")
     return document
 
 
@@ -49,11 +47,8 @@ def stated_type(config: Config) -> Format | None:
 def with_type(config: Config, format: Format) -> Config:
     """The configuration with this type, also in each of its parts that states one."""
     # Only transformers takes a new key. diffusers warns of it, and sentence-transformers fails.
-    if stated_type(config) or not config.keys() & {
-        "model_type",
-        "transformers_version",
-        *TYPE_KEYS,
-    }:
+    is_transformers = config.keys() & {"model_type", "transformers_version", *TYPE_KEYS}
+    if stated_type(config) or not is_transformers:
         return _retyped(config, format)
     keys = [key for key in TYPE_KEYS if key in config] or ["dtype"]
     return _retyped(config, format) | dict.fromkeys(keys, format.name)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from narrowcast.errors import InputError
 from narrowcast.numeric.formats import Format
@@ -42,6 +43,14 @@ class Contents(Struct, frozen=True):
     pickled: Pickled | None = None  # what surrounds the tensors of a PyTorch file
     ties: Sequence[Sequence[int]] = ()  # the indices of tensors that are views of one storage
     bundles: Mapping[str, Bundle] = {}  # by the name of a flat tensor
+    prefix: str = ""  # sets its tensors' names apart from those of other models in a folder
+
+    @property
+    def qualified(self) -> list[Tensor]:
+        """The tensors under their full names."""
+        if not self.prefix:
+            return self.tensors
+        return [replace(tensor, name=self.prefix + tensor.name) for tensor in self.tensors]
 
     def for_each_tensor(self, decisions: list[Decision]) -> Iterator[Decision]:
         """A decision for each tensor of a bundle, in place of the bundle's."""

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -22,7 +24,7 @@ from narrowcast.formats.checkpoints.contents import (
 from narrowcast.formats.checkpoints.layout import Layout
 from narrowcast.formats.checkpoints.npy import AMBIGUITY, AMBIGUOUS, descr_of
 from narrowcast.numeric.stats import RoundingStats
-from narrowcast.planning.representability import overflows, why_unrepresentable
+from narrowcast.planning.representability import mode_of, overflows, why_unrepresentable
 from narrowcast.planning.weights import (
     Constraints,
     WeightPlan,
@@ -34,14 +36,13 @@ from narrowcast.reasons import Reason, Why
 from narrowcast.results import Decision
 from narrowcast.storage.pieces import Converted, Piece
 from narrowcast.storage.progress import Progress
-from narrowcast.storage.stream import measure
 from narrowcast.storage.tensor import Tensor
 
 if TYPE_CHECKING:
-    from narrowcast.formats.checkpoints.scaled import Encoded, Encoder
+    from narrowcast.formats.checkpoints.scaled.encoding import Encoded
+    from narrowcast.formats.checkpoints.scaled.planning import Encoder
 
-SAMPLE = 1 << 14  # elements
-LARGE = 8 * SAMPLE
+LARGE = 1 << 17  # elements
 
 type Stats = dict[int, RoundingStats]  # by the index of a tensor
 
@@ -51,124 +52,101 @@ class Job(Struct, frozen=True):
 
     contents: Contents
     output: Path | None  # None: only decide, for tensors in memory
-    kind: str  # of the output
     constraints: Constraints
     layout: Layout
-    encoder: Encoder | None = None  # for a scaled format
-    alone: bool = False  # its one tensor is all that there is to convert
+    encoder: Encoder | None  # for a scaled format
+    alone: bool  # its one tensor is all that there is to convert
+
+    @property
+    def kind(self) -> str:
+        return kinds.kind_for(self.output, self.contents.kind) if self.output else ""
 
 
 class Outcome(Struct, frozen=True):
     decisions: list[Decision]
     notes: list[str]
-    unmoved: list[str]  # the tensors with too few axes for the layout
-    tensors: Sequence[Tensor]  # those that were written,
-    written: Sequence[Piece]  # and their data
+    pieces: dict[str, Tensor | Converted]  # what was written, by name
 
     @property
-    def pieces(self) -> dict[str, Tensor | Converted]:
-        pairs = zip(self.tensors, self.written, strict=True)
-        return {t.name: piece if isinstance(piece, Converted) else t for t, piece in pairs}
+    def nbytes(self) -> int:
+        return sum(piece.nbytes for piece in self.pieces.values())
 
 
 def convert_file(job: Job, measuring: Progress, writing: Progress) -> Outcome:
-    layout, tensors, encoder = job.layout, job.contents.tensors, job.encoder
-    unmoved = [t.name for t in tensors if not layout.moves(t)] if layout.axes else []
-    plain, contents = [*map(layout.apply, tensors)] if layout.axes else tensors, job.contents
-    encoded = {t.name: e for t in tensors if (e := encoder.encode(t))} if encoder else {}
-    if encoded:
-        plain, contents = [t for t in plain if t.name not in encoded], replace(contents, listing=())
-    added = (tensor for weight in encoded.values() for tensor in weight.tensors)
-    contents = replace(contents, tensors=[*plain, *added])
+    source, encoder = job.contents, job.encoder
+    encoded = {t.name: e for t in source.tensors if encoder and (e := encoder.encode(t))}
+    plain = replace(
+        source, tensors=[job.layout.apply(t) for t in source.tensors if t.name not in encoded]
+    )
+    added = [tensor for weight in encoded.values() for tensor in weight.tensors]
     codes = [piece for weight in encoded.values() for piece in weight.pieces]
+    contents = replace(plain, tensors=plain.tensors + added, listing=()) if encoded else plain
 
     def write(pieces: Sequence[Piece]) -> None:
-        assert job.output
-        kinds.write(job.kind, job.output, contents, [*pieces, *codes], writing)
+        if job.output:
+            kinds.write(job.kind, job.output, contents, [*pieces, *codes], writing)
 
     try:
-        plan = _write_planned(job, plain, write, measuring)
+        plan = _write_planned(job, plain.qualified, write, measuring)
     except RangeError as error:
-        raise RangeError(f"{contents.path}: {error}") from None
+        raise RangeError(f"{source.path}: {error}") from None
     decisions, pieces = plan.decisions, [*plan.pieces, *codes]
     if encoder or job.constraints.policy.dequantize:
-        decisions = [*_with_scaled(tensors, decisions, encoder.pins if encoder else {}, encoded)]
-    notes = [*_notes(contents, pieces, job.kind)]
-    return Outcome(decisions, notes, unmoved, contents.tensors, pieces)
+        decisions = [*_with_scaled(source, decisions, encoder.pins if encoder else {}, encoded)]
+    pairs = zip(contents.tensors, pieces, strict=True)
+    written = {t.name: piece if isinstance(piece, Converted) else t for t, piece in pairs}
+    return Outcome(decisions, [*_notes(contents, pieces, job.kind)], written)
 
 
 def _with_scaled(
-    tensors: Sequence[Tensor],
+    source: Contents,
     planned: list[Decision],
     pins: Mapping[str, Reason],
     encoded: Mapping[str, Encoded],
 ) -> Iterator[Decision]:
     """Also the decisions on tensors that gained scales, lost them, or were denied them."""
     known = {decision.name: decision for decision in planned}
-    for tensor in tensors:
-        name, before = tensor.name, tensor.stored_type
+    for tensor in source.tensors:
+        name, before, pin = source.prefix + tensor.name, tensor.stored_type, pins.get(tensor.name)
         if name in known:
             yield known[name]
-        elif codes := encoded.get(name):
+        elif codes := encoded.get(tensor.name):
             after, error = codes.encoding.name, codes.error
             yield Decision("tensor", name, before, after, elements=tensor.count, error=error)
-        elif tensor.format and (name in pins or before != tensor.format.name):
-            after = tensor.format.name
-            yield Decision("tensor", name, before, after, pins.get(name), elements=tensor.count)
+        elif tensor.format and (pin or before != tensor.format.name):
+            yield Decision("tensor", name, before, tensor.format.name, pin, elements=tensor.count)
 
 
 def _write_planned(
-    job: Job,
-    tensors: Sequence[Tensor],
-    write: Callable[[Sequence[Piece]], None],
-    progress: Progress,
+    job: Job, tensors: list[Tensor], write: Callable[[Sequence[Piece]], None], progress: Progress
 ) -> WeightPlan:
     """Decide each tensor's type and write them all.
 
-    A large tensor whose first values look like ordinary weights is measured while it is written.
-    Only if the rest of it then decides otherwise is the file written a second time.
+    Large tensors nearly always fit, so they are measured while they are written. Only if one then
+    must stay wide is the file written a second time.
     """
     constraints, ties = job.constraints, job.contents.ties if job.kind == PYTORCH else ()
     decide = partial(_plan_alone if job.alone else partial(_plan, ties), tensors, constraints)
-    if not job.output:
-        return decide(measure_wanted(tensors, constraints, progress))
-    samples = _ordinary_samples(tensors, constraints, {index for tie in ties for index in tie})
-    stats = measure_wanted(tensors, constraints, progress, skip=samples)
-    plan = decide(stats | samples)
-    trials = {index: _on_trial(plan.pieces[index], constraints) for index in samples}
-    write([trials.get(i, piece) for i, piece in enumerate(plan.pieces)] if trials else plan.pieces)
-    if trials:
-        for index, trial in trials.items():
-            # Threads finish in any order, and the sum must not depend on it.
-            runs = sorted(trial.measured or (), key=lambda s: (s.squared_norm, s.squared_error))
-            stats[index] = sum(runs, RoundingStats())
-        plan = decide(stats)
-        if not all(isinstance(plan.pieces[index], Converted) for index in trials):
-            write(plan.pieces)
+    tied = set(chain(*ties))
+    runs: dict[int, list[RoundingStats]] = {
+        index: []
+        for index, tensor in enumerate(tensors if job.output else ())
+        if tensor.count > LARGE and index not in tied and constraints.wanted(tensor)
+    }
+    stats = measure_wanted(tensors, constraints, progress, skip=runs)
+    plan = decide(stats | dict.fromkeys(runs, RoundingStats()))
+    trial = mode_of(constraints.policy, forced=True)  # which an overflow does not stop
+    pieces = list(plan.pieces)
+    for index, own in runs.items():
+        pieces[index] = replace(cast(Converted, pieces[index]), mode=trial, measured=own)
+    write(pieces)
+    # Threads finish in any order, and the sum must not depend on it.
+    in_order = partial(sorted, key=attrgetter("squared_norm", "squared_error"))
+    if runs:
+        plan = decide(stats | {i: sum(in_order(own), RoundingStats()) for i, own in runs.items()})
+    if not all(isinstance(plan.pieces[index], Converted) for index in runs):
+        write(plan.pieces)
     return plan
-
-
-def _ordinary_samples(tensors: Sequence[Tensor], constraints: Constraints, skip: set[int]) -> Stats:
-    jobs = {
-        index: (replace(tensor, shape=(SAMPLE,), order=()), target)
-        for index, tensor in enumerate(tensors)
-        if tensor.count > LARGE and index not in skip and (target := constraints.wanted(tensor))
-    }
-    samples = zip(jobs.items(), measure([*jobs.values()]), strict=True)
-    return {
-        index: stats
-        for (index, (head, target)), stats in samples
-        if head.format
-        and not why_unrepresentable(stats, head.format, target, constraints.policy)
-        and not roles.by_values(head, stats, target)
-    }
-
-
-def _on_trial(piece: Piece, constraints: Constraints) -> Converted:
-    """An overflow does not stop the trial, unless the user asked for that."""
-    assert isinstance(piece, Converted)
-    mode = replace(piece.mode, overflow=constraints.policy.overflow or "ieee")
-    return replace(piece, mode=mode, measured=[])
 
 
 def _plan(
@@ -176,12 +154,12 @@ def _plan(
 ) -> WeightPlan:
     """Each group in `ties` gets one type."""
     revealed, policy = {}, constraints.policy
-    for index, whole in stats.items():
+    for index, found in stats.items():
         tensor = tensors[index]
-        if roles.is_one_signed(whole) and whole.count == tensor.count and tensor.format:
+        if roles.is_one_signed(found) and tensor.format:
             target = policy.targets[tensor.format]
-            fits = not why_unrepresentable(whole, tensor.format, target, policy)
-            if fits and (reason := roles.by_values(tensor, whole, target)):
+            fits = not why_unrepresentable(found, tensor.format, target, policy)
+            if fits and (reason := roles.by_values(tensor, found, target)):
                 revealed[tensor.name] = reason
     plan = plan_weights(tensors, stats, constraints := constraints.pinning(revealed))
     tied: dict[str, Reason] = {}

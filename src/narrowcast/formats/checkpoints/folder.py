@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -36,74 +37,61 @@ TIED = re.compile(
 )
 
 
-class Shard(Struct, frozen=True):
-    """A file of tensors."""
-
-    name: Name
-    contents: Contents
-    prefix: str = ""  # sets its tensors' names apart from those of other models in the folder
-
-    def qualified(self, tensors: list[Tensor]) -> list[Tensor]:
-        return [replace(t, name=self.prefix + t.name) for t in tensors] if self.prefix else tensors
-
-
 class Index(Struct, frozen=True):
     name: Name
     document: dict[str, Any]
-    shards: dict[str, Name]  # by the index's own spelling
+    shards: dict[str, Path]  # by the index's own spelling
+    unstored: set[str]  # the tensors that it lists and no shard has
 
 
 class ShardedModel(Struct, frozen=True):
-    """The shards that are loaded together."""
+    """The files that are loaded together."""
 
-    shards: list[Shard]
+    shards: list[Contents]
     config: Config = {}
     config_name: Name | None = None  # only in the one model that the configuration is loaded with
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [tensor for shard in self.shards for tensor in shard.contents.tensors]
+        return [tensor for shard in self.shards for tensor in shard.tensors]
+
+    @property
+    def qualified(self) -> list[Tensor]:
+        return [tensor for shard in self.shards for tensor in shard.qualified]
+
+    @property
+    def names(self) -> dict[str, str]:
+        """Each tensor's name in its file, by its full name."""
+        return {shard.prefix + t.name: t.name for shard in self.shards for t in shard.tensors}
 
     def dequantized(self) -> ShardedModel:
         """With each scaled weight as lazy float32 values, in the shard that holds its codes."""
-        from narrowcast.formats.checkpoints import scaled
+        from narrowcast.formats.checkpoints.scaled import config, layouts
 
-        files = [shard.contents for shard in self.shards]
-        metadata = {key: text for file in files for key, text in (file.metadata or {}).items()}
-        places = {t.name: number for number, file in enumerate(files) for t in file.tensors}
-        held: list[list[Tensor]] = [[] for _ in files]
+        metadata = {key: text for s in self.shards for key, text in (s.metadata or {}).items()}
+        places = {tensor.name: shard.path for shard in self.shards for tensor in shard.tensors}
+        held = defaultdict(list)
         try:
-            for tensor in scaled.decoded(self.tensors, self.config, metadata):
+            for tensor in layouts.decoded(self.tensors, self.config, metadata):
                 stored = tensor.data.origin if isinstance(tensor.data, Computed) else tensor
                 held[places[stored.name]].append(tensor)
         except InputError as error:
-            raise InputError(
-                f"{files[0].path.parent if files[1:] else files[0].path}: {error}"
-            ) from None
-        shards = [
-            shard
-            if [*map(id, own)] == [*map(id, file.tensors)]
-            else replace(
-                shard,
-                contents=Contents(file.path, file.kind, own, scaled.plain({}, file.metadata)[1]),
-            )
-            for shard, file, own in zip(self.shards, files, held, strict=True)
-        ]
-        return ShardedModel(shards, scaled.plain(self.config, None)[0], self.config_name)
+            first = self.shards[0].path
+            raise InputError(f"{first.parent if self.shards[1:] else first}: {error}") from None
+        shards = []
+        for shard in self.shards:
+            if (own := held[shard.path]) != shard.tensors:
+                kept = {k: v for k, v in (shard.metadata or {}).items() if k != config.COMFY_KEY}
+                shard = Contents(shard.path, shard.kind, own, kept, prefix=shard.prefix)
+            shards.append(shard)
+        return ShardedModel(shards, config.plain(self.config), self.config_name)
 
     def seen_through(self) -> ShardedModel:
         """Dequantized if its layout is known, and otherwise as it is stored."""
-        if all(tensor.format and tensor.format.bits > 8 for tensor in self.tensors):
-            return self
-        try:
-            return self.dequantized()
-        except InputError:
-            return self
-
-
-class Folder(Struct, frozen=True):
-    models: list[ShardedModel]
-    indexes: list[Index]
+        if not all(tensor.format and tensor.format.bits > 8 for tensor in self.tensors):
+            with suppress(InputError):
+                return self.dequantized()
+        return self
 
 
 def weight_files(path: Path, names: Collection[Name]) -> list[Name]:
@@ -114,9 +102,8 @@ def weight_files(path: Path, names: Collection[Name]) -> list[Name]:
     found = defaultdict(list)
     for name in filter(lambda name: is_weights(name.name) or name.suffix == ".safetensors", names):
         kind = kinds.BY_SUFFIX.get(name.suffix.lower(), name.suffix.lower())
-        found[kinds.kind_for(name, kinds.kind_of(path / name)) if kind == RAW else kind].append(
-            name
-        )
+        kind = kinds.kind_for(name, kinds.kind_of(path / name)) if kind == RAW else kind
+        found[kind].append(name)
     if not (models := found[SAFETENSORS] + found[".onnx"]):
         return sorted(found[PYTORCH] or found[NPY] + found[NPZ])
     as_safetensors, spare = set(map(model_of, found[SAFETENSORS])), copies(names)
@@ -140,7 +127,7 @@ def read_folder(
     shards: Collection[Name],
     options: Options,
     scratch: Path | None = None,
-) -> Folder:
+) -> tuple[list[ShardedModel], list[Index]]:
     """The models that the `shards` among the `names` make up. `scratch` is as in `kinds.read`."""
     held = {name: kinds.read(path / name, options, scratch) for name in shards}
     homes = {name.parent for name in held}
@@ -159,8 +146,9 @@ def read_folder(
         raise InputError(
             f"{path}: holds no safetensors, PyTorch, .npy or .npz file; {advice}name a model file"
         )
-    _refuse_missing_shards(path, held.keys() - {s for i in indexes for s in i.shards.values()})
-    return Folder(_models(held, indexes, configs), indexes)
+    indexed = {shard: index.name.name for index in indexes for shard in index.shards.values()}
+    _refuse_missing_shards(path, [name for name in held if path / name not in indexed])
+    return _models(held, indexed, configs), indexes
 
 
 def _refuse_missing_shards(folder: Path, names: Collection[Name]) -> None:
@@ -178,33 +166,27 @@ def _refuse_missing_shards(folder: Path, names: Collection[Name]) -> None:
 
 
 def _models(
-    held: Mapping[Name, Contents], indexes: list[Index], configs: Mapping[Name, Config]
+    held: Mapping[Name, Contents], indexed: Mapping[Path, str], configs: Mapping[Name, Config]
 ) -> list[ShardedModel]:
     """The files of one folder are one model, unless an index or repeated names tell them apart."""
     uses = Counter((name.parent, t.name) for name, file in held.items() for t in file.tensors)
-    indexed = {shard: index.name.name for index in indexes for shard in index.shards.values()}
     groups = defaultdict(list)
     for name, contents in held.items():
         repeats = any(uses[name.parent, tensor.name] > 1 for tensor in contents.tensors)
         prefix = f"{name}/" if repeats else f"{name.parent}/" if name.parent.name else ""
-        family = indexed.get(name) or (unsharded(name.name) if repeats else "")
-        groups[name.parent, family].append(Shard(name, contents, prefix))
+        family = indexed.get(contents.path) or (unsharded(name.name) if repeats else "")
+        groups[name.parent, family].append(replace(contents, prefix=prefix))
 
-    def remoteness(shards: list[Shard]) -> tuple[bool, bool, int]:
+    def remoteness(shards: list[Contents]) -> tuple[bool, bool, int]:
         """The config belongs to the weights that transformers loads. A variant has more dots."""
-        name = shards[0].name
-        return (
-            model_of(name).name != "model",
-            name.name.startswith("consolidated"),
-            name.name.count("."),
-        )
+        name = shards[0].path.name
+        is_other = model_of(Name(name)).name != "model"
+        return is_other, name.startswith("consolidated"), name.count(".")
 
-    models, configured = [], set()
+    models, unowned = [], {home: home / CONFIG for home in configs}
     for (home, _), shards in sorted(groups.items(), key=lambda group: remoteness(group[1])):
-        owns = home in configs and home not in configured
-        models.append(ShardedModel(shards, configs.get(home, {}), home / CONFIG if owns else None))
-        configured.add(home)
-    return sorted(models, key=lambda model: model.shards[0].name)
+        models.append(ShardedModel(shards, configs.get(home, {}), unowned.pop(home, None)))
+    return sorted(models, key=lambda model: model.shards[0].path)
 
 
 def _read_index(
@@ -231,15 +213,13 @@ def _read_index(
         raise missing[0]
     if not converted:
         return None
-    present = {
-        file: {*(t.name for t in held[shard].tensors), *(held[shard].metadata or ())}
-        for file, shard in shards.items()
-        if shard in held
-    }
+    files = {file: held[shard] for file, shard in shards.items() if shard in held}
+    unstored = set(places).difference(t.name for file in files.values() for t in file.tensors)
+    present = {f: {*(t.name for t in c.tensors), *(c.metadata or ())} for f, c in files.items()}
     for tensor, file in places.items():
         tied = TIED.search(tensor) and config.get("tie_word_embeddings") is not False
         if file not in present or not (tensor in present[file] or tied):
             raise InputError(
                 f"{path}: tensor {tensor!r} is not in {file!r}; download the checkpoint again"
             )
-    return Index(name, document, shards)
+    return Index(name, document, {file: own.path for file, own in files.items()}, unstored)

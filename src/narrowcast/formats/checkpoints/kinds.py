@@ -1,10 +1,10 @@
-"""The kinds of tensor file, and raw buffers, which have no header to tell them by."""
+"""The kinds of tensor file. Each but the raw buffer has a module with `read` and `write`."""
 
 import math
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path, PurePath
-from typing import Protocol, cast
+from typing import cast
 
 from narrowcast.errors import InputError, UsageError
 from narrowcast.formats.checkpoints.contents import (
@@ -50,13 +50,6 @@ SIGNATURES = (  # offset, bytes, kinds, and what to tell a user who named the fi
 )
 
 
-class KindModule(Protocol):
-    def read(self, path: Path, options: Options, scratch: Path | None) -> Contents: ...
-    def write(
-        self, path: Path, contents: Contents, pieces: Sequence[Piece], progress: Progress
-    ) -> None: ...
-
-
 def kind_of(source: Path) -> str:
     """The kind of an existing file. PyTorch's go by many names, such as `.bin` and `.pth.tar`."""
     if (kind := BY_SUFFIX.get(source.suffix.lower(), RAW)) != RAW:
@@ -71,6 +64,13 @@ def kind_for(destination: PurePath, default: str = "") -> str:
     if name.endswith(".bin") and (default == PYTORCH or "pytorch_model" in name):
         return PYTORCH
     return BY_SUFFIX.get(destination.suffix.lower(), default)
+
+
+def kind_named(destination: Path) -> str:
+    """For a destination without a source file, whose kind it could keep."""
+    if not (kind := kind_for(destination)):
+        raise UsageError(f"{destination}: the name must end in one of {', '.join(BY_SUFFIX)}")
+    return kind
 
 
 def read(
@@ -92,7 +92,7 @@ def read(
             from narrowcast.formats.checkpoints import bundles
 
             return bundles.read(path, options)
-        return _module(kind).read(path, options, scratch)
+        return cast(Contents, import_module(f"{__package__}.{kind}").read(path, options, scratch))
     except InputError:
         if kind != RAW or options.tensors.dtype is None:
             _refuse_mislabelled(path, kind)
@@ -107,7 +107,7 @@ def write(
         only_tensor(contents, "a raw buffer")
         stream.write(path, pieces, progress)
     else:
-        _module(kind).write(path, contents, pieces, progress)
+        import_module(f"{__package__}.{kind}").write(path, contents, pieces, progress)
 
 
 def refuse_needless(path: Path, tensors: list[Tensor], options: Options) -> None:
@@ -118,10 +118,6 @@ def refuse_needless(path: Path, tensors: list[Tensor], options: Options) -> None
         raise UsageError(
             f"{path}: states its own types; --dtype is for raw and void data, and --to converts"
         )
-
-
-def _module(kind: str) -> KindModule:
-    return cast(KindModule, import_module(f"{__package__}.{kind}"))
 
 
 def _read_raw(path: Path, options: TensorOptions) -> Contents:

@@ -16,11 +16,7 @@ class Layout(Struct, frozen=True):
         if spec is None:
             return cls(())
         before, _, after = str(spec).strip().upper().partition(":")
-        if (
-            not before.isalpha()
-            or sorted(after) != sorted(set(before))
-            or len(before) != len(after)
-        ):
+        if not (before.isalpha() and sorted(after) == sorted(before) == sorted(set(before))):
             raise UsageError(
                 f"--layout {spec!r} must be two orders of the same letters, as in NCHW:NHWC"
             )

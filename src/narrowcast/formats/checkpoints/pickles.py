@@ -6,7 +6,6 @@ lists of their keys and values: hashing a crafted key can take for ever, or over
 
 import pickle
 import pickletools
-import struct
 import warnings
 from collections.abc import Callable
 from io import BytesIO
@@ -15,8 +14,6 @@ from typing import Any
 from msgspec import Struct
 
 from narrowcast.storage.tensor import Extent, Tensor
-
-MAX_NESTING = 100
 
 
 class Global(Struct, frozen=True):
@@ -72,7 +69,6 @@ OPCODES: dict[bytes, tuple[str, Any]] = {
     for opcode in pickletools.opcodes
 }
 PUTS, GETS = {"PUT", "BINPUT", "LONG_BINPUT", "MEMOIZE"}, {"GET", "BINGET", "LONG_BINGET"}
-NUMBERS = {int, float, bool, type(None)}
 CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 LITERALS = {  # the opcodes that push their own argument
     opcode.name
@@ -171,7 +167,7 @@ def _load(data: bytes) -> tuple[Any, set[Global]]:
 
 
 def _global(module: Any, name: Any) -> Global:
-    if not all(part.isidentifier() for part in f"{module + '.' + name}".split(".")):
+    if not all(part.isidentifier() for part in (module + "." + name).split(".")):
         raise ValueError("it has an impossible name")
     return Global("__builtin__" if module == "builtins" else module, name)  # as protocol 2 has it
 
@@ -185,67 +181,39 @@ def _call(maker: Any, arguments: Any, *, is_new: bool) -> Object:
 def dump(root: Any, replaced: Callable[[Any], Any]) -> bytes:
     """Write protocol 2, with each Object and Persistent as `replaced` gives it.
 
-    Raises ValueError if the value nests too deep.
+    Raises RecursionError if the value nests too deep.
     """
-    out = bytearray(pickle.PROTO + b"\x02")
-    # By id. Holding each value keeps its id unique. Slot 0 is left to pickle.dumps.
-    memo: dict[object, tuple[bytes, Any]] = {None: (b"", None)}
+    writer: Any = _Writer(out := BytesIO(), 2)
+    writer.replaced = replaced
+    writer.dump(root)
+    return out.getvalue()
 
-    def save(value: Any, depth: int) -> None:
-        kind = type(value)
-        is_shape = kind is tuple and len(value) < 8 and NUMBERS.issuperset(map(type, value))
-        if kind in NUMBERS or is_shape:
-            out.extend(pickle.dumps(value, 2)[2:-1])
-            return
-        key = (value.module, value.name) if kind is Global else id(value)
-        if key in memo:
-            out.extend(pickle.LONG_BINGET + memo[key][0])
-            return
-        if depth > MAX_NESTING:
-            raise ValueError(f"its values nest over {MAX_NESTING} levels deep")
-        original = value
-        value = replaced(value) if kind in (Object, Persistent) else value
-        create(value, depth + 1)
-        if key not in memo:
-            memo[key] = struct.pack("<I", len(memo)), original
-            out.extend(pickle.LONG_BINPUT + memo[key][0])
-        if kind in (list, Object):
-            if appended := value if isinstance(value, list) else value.appended:
-                marked(appended, pickle.APPENDS, depth + 1)
-            if isinstance(value, Object) and value.items:
-                marked(value.items, pickle.SETITEMS, depth + 1)
-            if isinstance(value, Object) and value.state is not None:
-                save(value.state, depth + 1)
-                out.extend(pickle.BUILD)
 
-    def create(value: Any, depth: int) -> None:
-        match value:
-            case str():
-                text = value.encode(errors="surrogatepass")
-                out.extend(pickle.BINUNICODE + struct.pack("<I", len(text)) + text)
-            case bytes():
-                create(Object(ENCODE, (value.decode("latin1"), "latin1")), depth)
+class _Writer(pickle._Pickler):  # the one in C would import each Global, to check it
+    def save(self: Any, value: Any, save_persistent_id: bool = True) -> None:
+        if type(value) not in (Global, Object, Persistent) or id(value) in self.memo:
+            super().save(value)  # type: ignore[misc]
+            return
+        match new := self.replaced(value):
             case Global():
-                out.extend(pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode())
-            case tuple():
-                marked(value, pickle.TUPLE, depth)
-            case list():
-                out.extend(pickle.EMPTY_LIST)
+                self.write(pickle.GLOBAL + f"{new.module}\n{new.name}\n".encode())
             case Persistent():
-                save(value.key, depth)
-                out.extend(pickle.BINPERSID)
+                self.save_pers(new.key)
             case Object(maker=None):
-                out.extend(pickle.EMPTY_DICT)
+                self.write(pickle.EMPTY_DICT)
             case Object():
-                save(value.maker, depth)
-                save(value.arguments, depth)
-                out.extend(pickle.NEWOBJ if value.is_new else pickle.REDUCE)
-
-    def marked(values: Any, opcode: bytes, depth: int) -> None:
-        out.extend(pickle.MARK)
-        for value in values:
-            save(value, depth)
-        out.extend(opcode)
-
-    save(root, 0)
-    return bytes(out + pickle.STOP)
+                self.save(new.maker)
+                self.save(new.arguments)
+                self.write(pickle.NEWOBJ if new.is_new else pickle.REDUCE)
+        if id(value) not in self.memo:  # as it is if its arguments lead back to it
+            self.memoize(value)
+        if isinstance(new, Object):
+            for values, opcode in ((new.appended, pickle.APPENDS), (new.items, pickle.SETITEMS)):
+                if values:
+                    self.write(pickle.MARK)
+                    for inner in values:
+                        self.save(inner)
+                    self.write(opcode)
+            if new.state is not None:
+                self.save(new.state)
+                self.write(pickle.BUILD)

@@ -26,14 +26,7 @@ from narrowcast.formats.checkpoints.contents import (
     is_shape,
     written_type,
 )
-from narrowcast.formats.checkpoints.pickles import (
-    MAX_NESTING,
-    Global,
-    Object,
-    Persistent,
-    Pickled,
-    View,
-)
+from narrowcast.formats.checkpoints.pickles import Global, Object, Persistent, Pickled, View
 from narrowcast.numeric.formats import BY_NAME
 from narrowcast.options import Options
 from narrowcast.storage.archive import Scratch, read_members, unpacked, write_members
@@ -44,32 +37,33 @@ from narrowcast.storage.workers import Workspace
 
 PICKLE = "data.pkl"
 MAX_PICKLE_BYTES = 100_000_000
+MAX_NESTING = 100
 MAX_NAME = 4096  # characters
 MAX_REPEATS = 256  # how often tensors may show what is stored once, beyond the first 16 MiB
 ALIGNMENT = 64  # of each storage in the file, for torch.load(mmap=True)
 GATHERED = 1 << 22  # elements of a strided view that are read at a time
 
-STORAGES = {  # later types have no class: their tensors name the type, over untyped bytes
-    "float64": "Double",
-    "float32": "Float",
-    "float16": "Half",
-    "bfloat16": "BFloat16",
-    "int64": "Long",
-    "int32": "Int",
-    "int16": "Short",
-    "int8": "Char",
-    "uint8": "Byte",
-    "bool": "Bool",
-    "complex64": "ComplexFloat",
-    "complex128": "ComplexDouble",
+TYPES = {  # later types have no class: their tensors name the type, over untyped bytes
+    "DoubleStorage": "float64",
+    "FloatStorage": "float32",
+    "HalfStorage": "float16",
+    "BFloat16Storage": "bfloat16",
+    "LongStorage": "int64",
+    "IntStorage": "int32",
+    "ShortStorage": "int16",
+    "CharStorage": "int8",
+    "ByteStorage": "uint8",
+    "BoolStorage": "bool",
+    "ComplexFloatStorage": "complex64",
+    "ComplexDoubleStorage": "complex128",
 }
-TYPES = {f"{stem}Storage": name for name, stem in STORAGES.items()}
+STORAGES = {type_name: Global("torch", name) for name, type_name in TYPES.items()}
 OTHER_SIZES = {"bool": 1, "complex64": 8, "complex128": 16, "float8_e8m0fnu": 1}
 
 ORDERED_DICT = Global("collections", "OrderedDict")
 UNTYPED = Global("torch.storage", "UntypedStorage")
 V1, V2, V3 = (Global("torch._utils", f"_rebuild_tensor{end}") for end in ("", "_v2", "_v3"))
-WRAPPERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
+PARAMETERS = [Global("torch._utils", f"_rebuild_parameter{end}") for end in ("", "_with_state")]
 SUBCLASS = Global("torch._tensor", "_rebuild_from_type_v2")
 # What a converted file may name: whoever loads it with torch will call these.
 DATA_ONLY = re.compile(
@@ -138,18 +132,14 @@ class _Reader:
             if name in found:
                 raise InputError(f"{self.path}: two tensors go by the name {name!r}; rename one")
             if view:
-                self.pickled.views[name], found[name] = view, view.tensor
-            elif foreign := _foreign(self.pickled.names):
-                raise InputError(
-                    f"{self.path}: holds a whole pickled module or other object ({foreign}), "
-                    f"whose code is never run; {SAVE_STATE}"
-                )
-            else:  # such as a sparse or quantized tensor
-                found[name] = Tensor(name, None, (0,), b"", FOREIGN)
-        if not found and (foreign := _foreign(self.pickled.names)):
+                self.pickled.views[name] = view
+            # Without a view, it is a sparse or quantized tensor, or an object with tensors in it.
+            found[name] = view.tensor if view else Tensor(name, None, (0,), b"", FOREIGN)
+        is_all_plain = 0 < len(found) == len(self.pickled.views)
+        if not is_all_plain and (foreign := _foreign(self.pickled.names)):
             raise InputError(
-                f"{self.path}: holds no tensors, only objects whose code is never run ({foreign}); "
-                f"{SAVE_STATE}"
+                f"{self.path}: holds a whole pickled module or other object ({foreign}), "
+                f"whose code is never run; {SAVE_STATE}"
             )
         return list(found.values())
 
@@ -192,19 +182,19 @@ class _Reader:
 
     def _view(self, name: str, call: Any) -> View | None:
         """None for what is no plain tensor."""
-        if isinstance(call, Object) and isinstance(call.maker, Global) and call.arguments:
-            call = call.arguments[0] if str(call.maker) in WRAPPERS else call
-        if not isinstance(call, Object):
-            return None
-        maker, arguments = _rebuilding(call)
+        if isinstance(call, Object) and call.maker in PARAMETERS and call.arguments:
+            call = call.arguments[0]
+        maker, arguments = _rebuilding(call) if isinstance(call, Object) else (None, ())
         if maker not in (V1, V2, V3):
             return None
         match arguments:
             case (Persistent() as reference, int(offset), tuple(shape), tuple(strides), *rest):
-                if not (is_shape(shape) and is_shape([offset]) and len(strides) == len(shape)):
-                    raise ValueError(f"tensor {name!r} has an impossible shape")
+                sizes = (*strides, offset)
             case _:
                 raise ValueError(f"tensor {name!r} is malformed")
+        in_range = all(type(size) is int and 0 <= size <= MAX_ELEMENTS for size in sizes)
+        if not (in_range and is_shape(shape) and len(strides) == len(shape)):
+            raise ValueError(f"tensor {name!r} has an impossible shape or impossible strides")
         stored, key = _reference(reference, self.pickled)
         if maker == V3 and rest[2:] and isinstance(rest[2], Global):
             type_name = rest.pop(2).name
@@ -214,8 +204,6 @@ class _Reader:
         width = format.itemsize if format else OTHER_SIZES.get(type_name)
         if not width or any(flags is not None for flags in rest[2:]):  # negated or conjugated
             return None
-        if not all(type(stride) is int and 0 <= stride <= MAX_ELEMENTS for stride in strides):
-            raise ValueError(f"tensor {name!r} has impossible strides")
         if self.pickled.big_endian and width > 1 and not format:
             raise InputError(f"{self.path}: holds big-endian complex numbers; save it again")
         count = record.size // width
@@ -284,11 +272,9 @@ def write(path: Path, contents: Contents, pieces: Sequence[Piece], progress: Pro
 
     def stored(identity: object, type_name: str, count: int, piece: Piece, where: Any) -> Any:
         """The reference to a storage, which is written once however many tensors view it."""
-        kind = (
-            Global("torch", f"{STORAGES[type_name]}Storage") if type_name in STORAGES else UNTYPED
-        )
-        if kind == UNTYPED:
-            count *= BY_NAME[type_name].itemsize if type_name in BY_NAME else 1
+        kind = STORAGES.get(type_name, UNTYPED)
+        if kind is UNTYPED and type_name in BY_NAME:
+            count *= BY_NAME[type_name].itemsize
         reference = Persistent(("storage", kind, str(len(records)), where, count))
         return records.setdefault(identity, (reference, piece))[0]
 
@@ -313,8 +299,8 @@ def write(path: Path, contents: Contents, pieces: Sequence[Piece], progress: Pro
         else:
             identity, count = (tensor.name, None), tensor.count
             place = 0, tensor.shape, _strides(tensor.shape)
-        trainable = arguments[4:5] == (True,)
-        new = (stored(identity, type_name, count, piece, where), *place, trainable, _no_hooks())
+        reference, trainable = stored(identity, type_name, count, piece, where), arguments[4:5]
+        new = (reference, *place, trainable == (True,), Object(ORDERED_DICT))  # without hooks
         call = Object(V2, new)
         if type_name not in STORAGES:
             call = Object(V3, (*new, Global("torch", type_name)))
@@ -337,7 +323,7 @@ def write(path: Path, contents: Contents, pieces: Sequence[Piece], progress: Pro
 
     try:
         text = pickles.dump(pickled.root if contents.pickled else Object(items=entries), replaced)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{contents.path}: {error}; write .safetensors") from None
     members: dict[str, Piece] = {PICKLE: text, "byteorder": b"little"}
     members |= {f"data/{reference.key[2]}": piece for reference, piece in records.values()}
@@ -375,23 +361,19 @@ def _foreign(names: set[Global]) -> str:
     return ", ".join(found[:3]) + " and more" * bool(found[3:])
 
 
-def _no_hooks() -> Object:
-    return Object(ORDERED_DICT)
-
-
 def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((side - 1) * stride for side, stride in zip(shape, strides, strict=True))
 
 
-@lru_cache(maxsize=256)
 def _is_whole(view: View) -> bool:
     return view.tensor.data == view.storage.data and view.strides == _strides(view.tensor.shape)
 
 
+@lru_cache(maxsize=256)
 def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(
-        math.prod(max(side, 1) for side in shape[axis + 1 :]) for axis in range(len(shape))
-    )
+    """In C order."""
+    sides = [max(side, 1) for side in shape]
+    return tuple(math.prod(sides[axis + 1 :]) for axis in range(len(shape)))
 
 
 def _bytes(place: Extent, limit: int = MAX_PICKLE_BYTES) -> bytes:

@@ -86,11 +86,8 @@ def named(tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Reason]]:
             role = Role.OPTIMIZER
         elif has_experts and not role and ROUTER.search(tensor.name):
             role = Role.ROUTER_BIAS if words[-1] == "bias" else Role.FLOAT32_LAYER
-        if (
-            role
-            and is_wide_float(tensor)
-            and (role is not Role.FLOAT32_LAYER or tensor.format is FLOAT32)
-        ):
+        is_wide = tensor.format is FLOAT32 if role is Role.FLOAT32_LAYER else is_wide_float(tensor)
+        if role and is_wide:
             yield tensor, Reason(role)
 
 
@@ -98,9 +95,9 @@ def suspects(names: Sequence[str]) -> list[int]:
     """The indices of the names with a word that `named` looks for. Most files have none."""
     # Names mostly differ in their numbers alone, which no pattern tells apart.
     distinct = set("\n".join(names).translate(ONE_DIGIT).split("\n"))
-    if not any(map(_is_telling, set(_words(".".join(distinct))))):
-        return []
-    return [index for index, name in enumerate(names) if any(map(_is_telling, _words(name)))]
+    telling = {w for w in set(_words(".".join(distinct))) if w in MIXTURES or _role_of_word(w)}
+    words = (_words(name.translate(ONE_DIGIT)) for name in (names if telling else ()))
+    return [index for index, own in enumerate(words) if telling.intersection(own)]
 
 
 def is_one_signed(stats: RoundingStats) -> bool:
@@ -148,8 +145,6 @@ def _is_sorted_curve(tensor: Tensor) -> bool:
 
 
 def _deliberate(tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Reason]]:
-    if not any(format and format.bits == 16 for format in {tensor.format for tensor in tensors}):
-        return
     floats = [t for t in tensors if is_wide_float(t) and not isinstance(t.data, Computed)]
     wide = [tensor for tensor in floats if tensor.itemsize > 2]
     if sum(t.count for t in wide) < (1 - MOSTLY) * sum(t.count for t in floats):
@@ -161,30 +156,28 @@ def _vectors(tensors: Sequence[Tensor], policy: Policy) -> Iterator[tuple[Tensor
     coarse = {s: t for s, t in policy.targets.items() if t.is_float and t.bits == 8 < s.bits}
     if coarse and not all(map(_is_vector, tensors)):
         for tensor in tensors:
-            if tensor.format in coarse and (_is_vector(tensor) or _is_bias(tensor)):
+            # Experts stack their biases in a matrix. GPT-2's `attn.bias` has more axes: a mask.
+            is_bias = tensor.name.endswith("bias") and len(tensor.shape) <= 2
+            if tensor.format in coarse and (is_bias or _is_vector(tensor)):
                 yield tensor, Reason(Role.VECTOR, coarse[tensor.format].name)
 
 
 def codes(tensors: Sequence[Tensor]) -> list[str]:
     """The names of a quantized checkpoint's codes."""
-    other = {f for f in {t.format for t in tensors} if not (f and f.is_float and f.bits > 8)}
-    return [*_packed(tensors), *(t.name for t in tensors if t.format in other and _holds_codes(t))]
-
-
-def _packed(tensors: Sequence[Tensor]) -> set[str]:
-    return {t.name.removesuffix(PACKED_MARK) for t in tensors if t.name.endswith(PACKED_MARK)}
+    return [
+        tensor.name.removesuffix(PACKED_MARK)
+        for tensor in tensors
+        if tensor.name.endswith(PACKED_MARK) or (not is_wide_float(tensor) and _holds_codes(tensor))
+    ]
 
 
 def _quantized(tensors: Sequence[Tensor]) -> dict[str, Reason]:
     """The scales of a quantized checkpoint, and its codes where they have a float type."""
-    if not (names := codes(tensors)):
-        return {}
-    marked = _packed(tensors)
-    owners = {*names, *(_split(name)[0] for name in names)}
-    found = {}
-    for name in (tensor.name for tensor in tensors if is_wide_float(tensor)):
+    names, found = set(codes(tensors)), {}
+    owners = names | {_split(name)[0] for name in names}
+    for name in (tensor.name for tensor in tensors if names and is_wide_float(tensor)):
         owner, last = _split(name)
-        if name in marked:
+        if name in names:
             found[name] = Reason(Why.CODES)
         elif LONE_SCALES.match(last) or (owner in owners and SCALES.search(last)):
             found[name] = Reason(Why.SCALES)
@@ -196,10 +189,6 @@ def _holds_codes(tensor: Tensor) -> bool:
     if tensor.format is None:
         return tensor.type_name.startswith(("float", "void"))
     return not MASKS.search(last) if tensor.format.bits == 8 else bool(CODES.search(last))
-
-
-def _is_telling(word: str) -> bool:
-    return word in MIXTURES or bool(_role_of_word(word))
 
 
 @lru_cache(maxsize=1024)
@@ -223,8 +212,3 @@ def _is_vector(tensor: Tensor) -> bool:
 
 def is_wide_float(tensor: Tensor) -> bool:
     return tensor.format is not None and tensor.format.is_float and tensor.format.bits > 8
-
-
-def _is_bias(tensor: Tensor) -> bool:
-    """Experts stack theirs in a matrix. GPT-2's `attn.bias` has more axes, and is a mask."""
-    return tensor.name.endswith("bias") and len(tensor.shape) <= 2

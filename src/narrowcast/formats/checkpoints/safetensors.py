@@ -1,13 +1,13 @@
 """safetensors: the length of a JSON header, the header, and the tensors' bytes without gaps."""
 
-from collections.abc import Sequence
-from itertools import chain, pairwise, repeat
-from operator import attrgetter
+from collections.abc import Buffer, Sequence
+from itertools import pairwise, repeat
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import msgspec
 import numpy as np
+from msgspec.json import Decoder
 
 from narrowcast.errors import InputError
 from narrowcast.formats.checkpoints import npy
@@ -62,47 +62,67 @@ class Entry(msgspec.Struct, gc=False):
     data_offsets: tuple[Size, Size]
 
 
-ENTRY = msgspec.json.Decoder(Entry)
-METADATA_VALUES: msgspec.json.Decoder[dict[str, str] | None] = msgspec.json.Decoder(
-    dict[str, str] | None
-)
-MALFORMED = (msgspec.DecodeError, UnicodeError, RecursionError)
+ENTRIES, ENTRY = Decoder(dict[str, msgspec.Raw]), Decoder(Entry)
+METADATA_VALUES: Decoder[dict[str, str] | None] = Decoder(dict[str, str] | None)
 
 
 class Header:
     """A file's entries in the order of their data, which is checked to have no gap or overlap."""
 
     def __init__(self, path: Path) -> None:
-        listed, self._start = _listed(path)
-        self._path, self._listing = path, tuple(listed)
-        self._metadata = _metadata(path, listed.pop(METADATA, b"null"))
-        self.names, self.entries = list(listed), _entries(path, listed)
-        pairs = chain.from_iterable(map(attrgetter("data_offsets"), self.entries))
-        starts, ends = np.fromiter(pairs, np.int64).reshape(-1, 2).T
-        if (np.diff(order := np.lexsort((ends, starts))) != 1).any():
-            self.names = [self.names[i] for i in order.tolist()]
-            self.entries = [self.entries[i] for i in order.tolist()]
-        self.edges = np.append(0, ends[order])  # where each tensor starts, and the last one ends
-        for index in np.flatnonzero(starts[order] != self.edges[:-1])[:1]:
-            fault = (
-                "overlaps another" if starts[order[index]] < self.edges[index] else "follows a gap"
-            )
-            raise _damaged(path, f"tensor {self.names[index]!r} {fault}")
-        if (promised := self._start + int(self.edges[-1])) != (size := path.stat().st_size):
+        self._path, size = path, path.stat().st_size
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(LENGTH_BYTES), "little")
+            if length > MAX_HEADER_BYTES:
+                self._refuse(f"not safetensors, or its header passes {MAX_HEADER_BYTES:,} bytes")
+            if LENGTH_BYTES + length > size:
+                self._refuse("cut short within its header")
+            listed = self._decoded(ENTRIES, file.read(length))
+        self._start, self._listing = LENGTH_BYTES + length, tuple(listed)
+        self._metadata = self._decoded(METADATA_VALUES, listed.pop(METADATA, b"null"), METADATA)
+        entries = {name: self._decoded(ENTRY, text, name) for name, text in listed.items()}
+        self.names = sorted(entries, key=lambda name: entries[name].data_offsets)
+        self.entries, end = [entries[name] for name in self.names], 0
+        for name, entry in zip(self.names, self.entries, strict=True):
+            start, stop = entry.data_offsets
+            if start != end:
+                fault = "overlaps another" if start < end else "follows a gap"
+                self._refuse(f"tensor {name!r} {fault}")
+            end = stop
+        if (promised := self._start + end) != size:
             fault = "cut short" if promised > size else "too long"
-            raise _damaged(path, f"{fault}: the header promises {promised:,} bytes, not {size:,}")
+            self._refuse(f"{fault}: the header promises {promised:,} bytes, not {size:,}")
 
     def tensor(self, index: int) -> Tensor:
-        return _tensor(self._path, self._start, self.names[index], self.entries[index])
+        name, code, shape = self.names[index], self.entries[index].dtype, self.entries[index].shape
+        if code not in TYPES:
+            self._refuse(f"tensor {name!r} has the unknown type {code[:40]!r}")
+        type_name, bits = TYPES[code]
+        format, data = BY_NAME.get(type_name), self.extent(index, index + 1)
+        tensor = Tensor(name, format, shape, data, "" if format else type_name)
+        if tensor.count * bits != data.size * 8 or not (tensor.count or is_shape(shape)):
+            self._refuse(f"tensor {name!r} has {data.size:,} bytes for {code} of shape {shape}")
+        return tensor
 
     def extent(self, first: int, end: int) -> Extent:
         """The data of a run of tensors."""
-        start, stop = int(self.edges[first]), int(self.edges[end])
+        start, stop = self.entries[first].data_offsets[0], self.entries[end - 1].data_offsets[1]
         return Extent(self._path, self._start + start, stop - start)
 
     def contents(self, tensors: list[Tensor] | None = None) -> Contents:
         tensors = tensors or [*map(self.tensor, range(len(self.names)))]
         return Contents(self._path, SAFETENSORS, tensors, self._metadata, self._listing)
+
+    def _decoded[T](self, decoder: Decoder[T], text: Buffer, key: str | None = None) -> T:
+        try:
+            return decoder.decode(text)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            if key is None:
+                self._refuse("its header is not a JSON object")
+            self._refuse(f"its entry {key!r} is malformed ({error})")
+
+    def _refuse(self, cause: str) -> NoReturn:
+        raise InputError(f"{self._path}: {cause}; download or save it again") from None
 
 
 def read(path: Path, options: Options, scratch: Path | None = None) -> Contents:
@@ -134,63 +154,14 @@ def write(path: Path, contents: Contents, pieces: Sequence[Piece], progress: Pro
     stream.write(path, [front, *(pieces[index] for index in order)], progress)
 
 
-def _listed(path: Path) -> tuple[dict[str, msgspec.Raw], int]:
-    """The header's entries, each still as text, and where the data starts."""
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(LENGTH_BYTES), "little")
-        if length > MAX_HEADER_BYTES:
-            raise _damaged(
-                path, f"not safetensors, or its header passes {MAX_HEADER_BYTES:,} bytes"
-            )
-        if LENGTH_BYTES + length > path.stat().st_size:
-            raise _damaged(path, "cut short within its header")
-        text = file.read(length)
-    try:
-        return msgspec.json.decode(text, type=dict[str, msgspec.Raw]), LENGTH_BYTES + length
-    except MALFORMED:
-        raise _damaged(path, "its header is not a JSON object") from None
-
-
-def _metadata(path: Path, text: msgspec.Raw | bytes) -> dict[str, str] | None:
-    try:
-        return METADATA_VALUES.decode(text)
-    except MALFORMED:
-        raise _damaged(path, "its metadata is not a map from text to text") from None
-
-
-def _entries(path: Path, listed: dict[str, msgspec.Raw]) -> list[Entry]:
-    entries: list[Entry] = []
-    try:
-        entries += map(ENTRY.decode, listed.values())
-    except MALFORMED as error:
-        name = list(listed)[len(entries)]
-        raise _damaged(path, f"tensor {name!r} is malformed ({error})") from None
-    return entries
-
-
-def _tensor(path: Path, start: int, name: str, entry: Entry) -> Tensor:
-    code, shape, (first, last) = entry.dtype, entry.shape, entry.data_offsets
-    if code not in TYPES:
-        raise _damaged(path, f"tensor {name!r} has the unknown type {code[:40]!r}")
-    type_name, bits = TYPES[code]
-    format, data = BY_NAME.get(type_name), Extent(path, start + first, last - first)
-    tensor = Tensor(name, format, shape, data, "" if format else type_name)
-    if tensor.count * bits != data.size * 8 or not (tensor.count or is_shape(shape)):
-        raise _damaged(path, f"tensor {name!r} has {data.size:,} bytes for {code} of shape {shape}")
-    return tensor
-
-
 def _code(tensor: Tensor, piece: Piece, source: Path) -> str:
     code = CODES.get(written_type(tensor, piece))
     if code and tensor.name != METADATA:
         return code
     if tensor.type_name == npy.AMBIGUOUS:
         raise InputError(f"{source}: tensor {tensor.name!r} holds {npy.AMBIGUITY}")
-    what = (
-        "member"
-        if tensor.type_name == FOREIGN
-        else f"{tensor.format or tensor.type_name[:40]} tensor"
-    )
+    type_name = str(tensor.format or tensor.type_name[:40])
+    what = "member" if type_name == FOREIGN else f"{type_name} tensor"
     other = ".npz" if source.suffix.lower() in (".npy", ".npz") else "the source's format"
     raise InputError(f"{source}: safetensors cannot hold the {what} {tensor.name!r}; write {other}")
 
@@ -206,7 +177,3 @@ def _aligned_order(sizes: Sequence[int], widths: Sequence[int]) -> Sequence[int]
             return sorted(range(len(sizes)), key=lambda index: -widths[index])
         offset += size
     return range(len(sizes))
-
-
-def _damaged(path: Path, cause: str) -> InputError:
-    return InputError(f"{path}: {cause}; download or save it again")

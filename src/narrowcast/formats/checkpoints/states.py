@@ -2,25 +2,23 @@
 
 from collections.abc import Callable, Mapping
 from copy import copy
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from narrowcast.errors import InputError, UsageError
-from narrowcast.formats.checkpoints import conclude, kinds, refuse_checks
+from narrowcast.formats.checkpoints import kinds
 from narrowcast.formats.checkpoints.contents import FOR_PYTORCH, Contents
-from narrowcast.formats.checkpoints.folder import Shard, ShardedModel
+from narrowcast.formats.checkpoints.folder import ShardedModel
 from narrowcast.formats.checkpoints.in_memory import array_of, tensor_of, torch_of
-from narrowcast.formats.checkpoints.models import convert_models, prepared
+from narrowcast.formats.checkpoints.models import convert_alone
 from narrowcast.numeric.operands import is_torch
 from narrowcast.options import Options
 from narrowcast.planning.weights import listed
 from narrowcast.results import Report
-from narrowcast.storage.names import Name
 from narrowcast.storage.output import staged
-from narrowcast.storage.pieces import Converted, size_of
+from narrowcast.storage.pieces import Converted
 from narrowcast.storage.tensor import Tensor
 
 TITLE = Path("the state dict")  # stands for a file's path in messages
@@ -31,32 +29,21 @@ type State = Mapping[Any, Any]
 
 def convert(state: State, destination: Path | None, options: Options) -> Report:
     """`Report.model` is the new dict. Values that do not change are shared with the old one."""
-    refuse_checks(options.checks)
     if options.tensors.executor:
         raise UsageError("an executor converts files, not a state dict; leave out executor=")
-    values, held = _flat(state), tensors(state)
-    kinds.refuse_needless(TITLE, held, options)
-    metadata = FOR_PYTORCH if any(map(is_torch, values.values())) else None
-    model = prepared(
-        ShardedModel([Shard(Name(), Contents(TITLE, "", held, metadata))]), options.policy
-    )
-    report = Report("state dict", None, None, sum(tensor.nbytes for tensor in held), 0, [])
-    rebuilt = partial(_rebuilt, state, values, {tensor.name: tensor for tensor in held})
+    values = _flat(state)
+    contents = _contents(values)
+    report = Report("state dict", None, None, sum(t.nbytes for t in contents.tensors), 0, [])
     if destination is None:
-        result = convert_models([model], {Name(): None}, options, Path())
-        conclude(report, result, held, options, reformatted=False)
-        pieces = result.outcomes[Name()].pieces
-        report.size_after, report.model = sum(map(size_of, pieces.values())), rebuilt(pieces)
+        pieces = convert_alone(contents, None, options, report).pieces
+        report.model = _rebuilt(state, values, contents, pieces)
         return report
-    if not kinds.kind_for(destination):
-        raise UsageError(f"{destination}: must end in one of {', '.join(kinds.BY_SUFFIX)}")
+    kinds.kind_named(destination)
     with staged([destination], [], overwrite=options.overwrite) as [output]:
-        result = convert_models([model], {Name(): output}, options, output.parent)
-        conclude(report, result, held, options, reformatted=True)
-        pieces = result.outcomes[Name()].pieces
+        pieces = convert_alone(contents, output, options, report).pieces
         if options.policy.scaled:  # codes exist only in the file
             pieces = {tensor.name: tensor for tensor in kinds.read(output, options).tensors}
-        report.size_after, report.model = output.stat().st_size, rebuilt(pieces)
+        report.model = _rebuilt(state, values, contents, pieces)
     if others := [name for name, value in values.items() if not _is_array(value)]:
         report.notes.append(f"Left out of the file, as they are not tensors: {listed(others)}.")
     report.destination = destination
@@ -64,24 +51,22 @@ def convert(state: State, destination: Path | None, options: Options) -> Report:
 
 
 def seen_through(state: State) -> list[Tensor]:
-    return ShardedModel([Shard(Name(), Contents(TITLE, "", tensors(state)))]).seen_through().tensors
+    return ShardedModel([_contents(_flat(state))]).seen_through().tensors
 
 
-def tensors(state: State) -> list[Tensor]:
-    found = [tensor_of(name, value) for name, value in _flat(state).items() if _is_array(value)]
+def _contents(values: State) -> Contents:
+    found = [tensor_of(name, value) for name, value in values.items() if _is_array(value)]
     if not found:
         raise InputError(
             f"{TITLE} holds no NumPy array or torch tensor; pass the model's state_dict()"
         )
-    return found
+    return Contents(TITLE, "", found, FOR_PYTORCH if any(map(is_torch, values.values())) else None)
 
 
 def _rebuilt(
-    state: State,
-    values: dict[str, Any],
-    held: dict[str, Tensor],
-    pieces: Mapping[str, Tensor | Converted],
+    state: State, values: State, source: Contents, pieces: Mapping[str, Tensor | Converted]
 ) -> Any:
+    held = {tensor.name: tensor for tensor in source.tensors}
     made: dict[object, Any] = {}
 
     def new(name: str, like: Any) -> Any:

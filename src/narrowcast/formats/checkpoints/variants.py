@@ -32,7 +32,7 @@ def renamed(name: Name, options: Options) -> Name:
     return name.with_name(text)
 
 
-def spare_variants(names: Iterable[Name], policy: Policy) -> set[Name]:
+def spare(names: Iterable[Name], policy: Policy) -> set[Name]:
     """Variants whose type would change, where the folder has a better source for the result."""
     models = defaultdict(list)
     for name in names:
@@ -41,13 +41,13 @@ def spare_variants(names: Iterable[Name], policy: Policy) -> set[Name]:
     def changes(variant: Format | None) -> bool:
         return bool(variant and (policy.scaled or policy.target_of(variant)))
 
-    spare = set()
+    found = set()
     for files in models.values():
         best = max(
             map(_stated_type, files), key=lambda f: (not changes(f), f.mantissa_bits if f else 0)
         )
-        spare |= {n for n in files if changes(stated := _stated_type(n)) and stated is not best}
-    return spare
+        found |= {n for n in files if changes(stated := _stated_type(n)) and stated is not best}
+    return found
 
 
 def side_files(names: Collection[Name], options: Options) -> set[Name]:
@@ -57,7 +57,7 @@ def side_files(names: Collection[Name], options: Options) -> set[Name]:
     return {name for name in beside if renamed(name, options).suffix != name.suffix}
 
 
-def write_variant(path: Path, label: str, *, move: bool) -> None:
+def write(path: Path, label: str, *, move: bool) -> None:
     """Give a shard or an index a name with the label: instead of its own, or as a copy."""
     if (new := path.with_name(_labelled(path.name, label))) == path:
         return

@@ -6,10 +6,13 @@ import pickle
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
+from safetensors.numpy import save_file
 from support.scaled import powers, spread, unpacked
+from support.tensor_files import header_of
 
+import narrowcast
 from narrowcast import InputError
-from narrowcast.formats.checkpoints.scaled import decoded, plain
+from narrowcast.formats.checkpoints.scaled.layouts import decoded
 from narrowcast.numeric.formats import format_of
 from narrowcast.storage import stream
 from narrowcast.storage.tensor import Tensor
@@ -38,9 +41,9 @@ def text(document):
     return np.frombuffer(json.dumps(document).encode(), np.uint8)
 
 
-def read(arrays, config=None, metadata=None):
+def read(arrays, config=None):
     held = [Tensor(k, format_of(v.dtype), v.shape, v.tobytes()) for k, v in arrays.items()]
-    return {tensor.name: tensor for tensor in decoded(held, config or {}, metadata)}
+    return {tensor.name: tensor for tensor in decoded(held, config or {}, {})}
 
 
 def assert_decodes(arrays, expected, config=None, name="a.weight"):
@@ -187,10 +190,14 @@ def test_a_wide_model_is_left_alone():
     assert list(read(arrays)) == list(arrays)
 
 
-def test_descriptions_are_dropped():
-    metadata = {"format": "pt", "_quantization_metadata": "{}"}
+def test_descriptions_are_dropped(tmp_path):
     config = described(quant_method="fp8") | {"quantization_config": {}, "layers": 2}
-    assert plain(config, metadata) == ({"text_config": {}, "layers": 2}, {"format": "pt"})
+    (source := tmp_path / "m").mkdir()
+    (source / "config.json").write_text(json.dumps(config))
+    save_file(FP8, source / "model.safetensors", {"format": "pt", "_quantization_metadata": "{}"})
+    out = narrowcast.convert(source, to="float32", dequantize=True).destination
+    assert json.loads((out / "config.json").read_text()) == {"text_config": {}, "layers": 2}
+    assert header_of(out / "model.safetensors")["__metadata__"] == {"format": "pt"}
 
 
 @pytest.mark.parametrize("scale", [np.float32(np.nan), np.float32(np.inf), np.uint8(255)])

@@ -9,7 +9,7 @@ import io
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
@@ -64,7 +64,7 @@ class Architecture:
     """`skeleton` is the model on the meta device, where it has shapes but takes no memory."""
 
     def __init__(self, settings: Config, tensors: Sequence[Tensor]) -> None:
-        self._settings, kind = settings, settings["model_type"]
+        self._settings, self._tensors, kind = settings, tensors, settings["model_type"]
         if kind not in transformers.CONFIG_MAPPING:
             raise CannotRun(f"transformers has no {kind!r}, and a repository's code is never run")
         if settings.get("quantization_config"):
@@ -81,7 +81,7 @@ class Architecture:
         parts = (self.config.get_text_config(decoder=True), self.config)
         return next((v for part in parts if type(v := getattr(part, name, None)) is int), None)
 
-    def known_layers(self, stored: Iterable[str]) -> KnownLayers:
+    def known_layers(self) -> KnownLayers:
         model, of_weight = self.skeleton, dict[str, str | None]()
         linear = {n for n, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
         weights = dict(model.named_parameters(remove_duplicate=False))
@@ -90,7 +90,7 @@ class Architecture:
             steps = get_model_conversion_mapping(model)
             renamings = [step for step in steps if isinstance(step, loading.WeightRenaming)]
             converters = [step for step in steps if isinstance(step, loading.WeightConverter)]
-            for name in stored:
+            for name in (tensor.name for tensor in self._tensors):
                 loaded, is_reshaped = loading.rename_source_key(
                     name, renamings, converters, model.base_model_prefix, weights
                 )

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from narrowcast.formats.checkpoints import kinds
 from narrowcast.formats.checkpoints.config import CONFIG, read_json
-from narrowcast.formats.checkpoints.folder import Shard, ShardedModel
+from narrowcast.formats.checkpoints.folder import ShardedModel
 from narrowcast.formats.checkpoints.runner.architecture import Architecture
 from narrowcast.formats.checkpoints.runner.runner import TransformersRunner
 from narrowcast.formats.checkpoints.scaled.layers import alike_group
@@ -19,7 +19,7 @@ from narrowcast.planning.plan import Plan
 from narrowcast.planning.representability import ALMOST_NOTHING
 from narrowcast.reasons import Reason
 from narrowcast.results import Decision, Verification
-from narrowcast.storage.names import Name, variant_of
+from narrowcast.storage.names import variant_of
 from narrowcast.verify import lossy
 from narrowcast.verify.allocator import allocate
 from narrowcast.verify.judge import Judge
@@ -34,7 +34,7 @@ LOADED_FILES = {".safetensors": "model", ".bin": "pytorch_model"}
 
 
 class Pipeline:
-    """`files` are the written shards, and `decisions` say what they hold."""
+    """`files` are the written shards, and `decisions` are on the tensors that were converted."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class Pipeline:
     ) -> None:
         if not (weights := next(filter(_is_loaded, files), None)):
             raise CannotRun(f"transformers does not look for weights in {files[0].name!r}")
-        checks, policy, home = options.checks, options.policy, source.shards[0].contents.path.parent
+        checks, policy, home = options.checks, options.policy, source.shards[0].path.parent
         graph = _graph(source, decisions)
         self.runner = runner = TransformersRunner(architecture, graph, home, weights, checks)
         self._files, self._progress, self._plan = files, options.progress, Plan(graph, policy, {})
@@ -71,7 +71,7 @@ class Pipeline:
         start, judge = self._plan, self._judge
         if any(found.problem for found in judge.differences(start, self._trials)):
             return {}
-        shards = [Shard(Name(), kinds.read(path, Options())) for path in self._files]
+        shards = [kinds.read(path, Options()) for path in self._files]
         written = ShardedModel(shards, read_json(self._files[0].with_name(CONFIG)))
         self.runner.decoded = {t.name: t for t in written.seen_through().tensors}
         trials = [replace(trial, mode=RunMode.EMULATED) for trial in self._trials]
@@ -95,22 +95,18 @@ def _is_loaded(file: Path) -> bool:
 
 def _graph(source: ShardedModel, decisions: Sequence[Decision]) -> Graph:
     """Each converted tensor may have its new encoding or its old one."""
-    graph, after = Graph({}), {d.name: d.after for d in decisions if d.converted}
+    graph, names = Graph({}), source.names
+    values = {t.name: graph.add_stored(Value(t.name, t.format, tensor=t)) for t in source.tensors}
     groups: dict[object, TypeVariable] = {}
-    for shard in source.shards:
-        for tensor in shard.contents.tensors:
-            value = graph.add_stored(Value(tensor.name, tensor.format, tensor=tensor))
-            if tensor.format and (name := after.get(shard.prefix + tensor.name)):
-                new = SCALED.get(name) or Encoding(BY_NAME[name])
-                value.variable = variable = TypeVariable(
-                    "tensor",
-                    tensor.name,
-                    tensor.format,
-                    new.format,
-                    value=value,
-                    encodings=(new, Encoding(tensor.format)),
-                )
-                graph.variables.append(variable)
-                if new.block:
-                    graph.tie(groups.setdefault(alike_group(tensor.name), variable), variable)
+    for decision in decisions:
+        value = values[names[decision.name]]
+        old = value.tensor and value.tensor.format
+        assert old
+        new = SCALED.get(decision.after) or Encoding(BY_NAME[decision.after])
+        value.variable = variable = TypeVariable(
+            "tensor", value.name, old, new.format, value=value, encodings=(new, Encoding(old))
+        )
+        graph.variables.append(variable)
+        if new.block:
+            graph.tie(groups.setdefault(alike_group(value.name), variable), variable)
     return graph

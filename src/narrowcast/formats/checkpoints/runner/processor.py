@@ -1,9 +1,9 @@
 """Text, pictures and sound as the arguments of a transformers model, by the folder's settings."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,17 @@ from PIL import Image
 from narrowcast.errors import InputError
 from narrowcast.formats.checkpoints.in_memory import array_of, tensor_of
 from narrowcast.formats.checkpoints.runner.architecture import Architecture, contained
+from narrowcast.options import Checks
+from narrowcast.storage.pictures import in_rgb
 from narrowcast.storage.tensor import Array
-from narrowcast.verify.workloads.episodes import CannotRun, Feeds
-from narrowcast.verify.workloads.processed import Content
-from narrowcast.verify.workloads.samples import Unsuited
+from narrowcast.verify.workloads import scenes, sound
+from narrowcast.verify.workloads.costs import Memory
+from narrowcast.verify.workloads.episodes import CannotRun, Episode, Feeds, Result, Step
+from narrowcast.verify.workloads.samples import MEDIA, Given, Loose, Unsuited, find, suited, texts
 from narrowcast.verify.workloads.sound import Sound
 from narrowcast.verify.workloads.text import LONGEST_TEXT, SPOKEN, WRITTEN
+
+type Content = str | Image.Image | Sound | Loose
 
 MEDIUM_OF = {
     "input_ids": "text",
@@ -30,8 +35,6 @@ MEDIUM_OF = {
 
 
 class Processor:
-    """Fits `verify.workloads.processed.Processor`."""
-
     def __init__(self, architecture: Architecture, home: Path) -> None:
         self._architecture, self._home = architecture, home
         self._takes = inspect.signature(architecture.skeleton.forward).parameters.keys()
@@ -40,6 +43,7 @@ class Processor:
         self.media = {MEDIUM_OF[name] for name in self._takes & MEDIUM_OF.keys()}
 
     def feeds(self, content: Content, *, given: bool) -> list[Feeds]:
+        """Calls that hold all of the content. Raises `InputError` or `CannotRun`."""
         calls: list[Mapping[str, Any]]
         with contained("no inputs can be made for it"):
             match content:
@@ -144,3 +148,60 @@ class Processor:
                     self._home, trust_remote_code=False, local_files_only=True
                 )
         return None
+
+
+def record(
+    processor: Processor, run: Callable[[Feeds], Result], checks: Checks
+) -> tuple[list[Episode], list[str]]:
+    """An episode for each call on the user's samples, then on the built-in ones, and notes."""
+    notes: list[str] = []
+    samples = find(checks.inputs, [processor.main_input], None, notes)
+    episodes, memory = [], Memory()
+    for sample, calls in suited(samples, partial(_calls, processor), checks, notes):
+        try:
+            episodes += [
+                Episode("given", [memory.held(Step(feeds, run(feeds)))]) for feeds in calls
+            ]
+        except CannotRun as error:
+            raise CannotRun(f"on {sample.origin}, {error}") from None
+    failure = CannotRun(f"no samples are known for {processor.main_input!r}; give --inputs")
+    for content in _built_in(processor.media):
+        try:
+            made = processor.feeds(content, given=False)
+            episodes += [Episode("synthetic", [Step(feeds, run(feeds))]) for feeds in made]
+        except CannotRun as error:  # such as text alone, for a model that also needs a picture
+            failure = error
+    if not episodes:
+        raise failure
+    return episodes, notes
+
+
+def _calls(processor: Processor, sample: Given) -> list[Feeds]:
+    contents = list(_contents(sample))
+    try:
+        return [feeds for content in contents for feeds in processor.feeds(content, given=True)]
+    except InputError as error:
+        raise type(error)(f"{sample.origin}: {error}") from None
+
+
+def _contents(sample: Given) -> Iterator[Content]:
+    if not isinstance(path := sample.content, Path):
+        yield path
+    elif (medium := MEDIA[path.suffix.lower()]) == "pictures":
+        yield in_rgb(path)
+    elif medium == "sound":
+        clip = sound.read(path)
+        count = -(-len(clip.samples) // (sound.LONGEST_CALL * clip.rate))
+        yield from (Sound(part, clip.rate) for part in np.array_split(clip.samples, count))
+    else:
+        yield from texts(path)
+
+
+def _built_in(media: Collection[str]) -> Iterator[Content]:
+    if "text" in media:
+        yield from (*WRITTEN, *SPOKEN)
+    for number in range(len(SPOKEN)):
+        if "pictures" in media:
+            yield Image.fromarray(np.asarray(scenes.scene(number, 480, 640)).astype(np.uint8))
+        if "sound" in media:
+            yield sound.speech(number)

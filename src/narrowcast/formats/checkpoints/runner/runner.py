@@ -17,7 +17,7 @@ from narrowcast.errors import InputError
 from narrowcast.formats.checkpoints.in_memory import tensor_of, torch_of
 from narrowcast.formats.checkpoints.runner import refuse_too_large
 from narrowcast.formats.checkpoints.runner.architecture import MISFIT, Architecture, contained
-from narrowcast.formats.checkpoints.runner.processor import Processor
+from narrowcast.formats.checkpoints.runner.processor import Processor, record
 from narrowcast.ir.graph import Graph, Value
 from narrowcast.numeric.formats import FLOAT32, Format
 from narrowcast.options import Checks, OutputKind
@@ -25,7 +25,6 @@ from narrowcast.planning.plan import Plan
 from narrowcast.planning.weights import listed
 from narrowcast.storage.tensor import Array, Tensor
 from narrowcast.verify.runner import Call, Program, RunMode
-from narrowcast.verify.workloads import processed
 from narrowcast.verify.workloads.episodes import CannotRun, Feeds, Result
 
 # By the end of an output's name in transformers. Logits as wide as the vocabulary are tokens.
@@ -59,7 +58,7 @@ class TransformersRunner:
         missing = _poisoned(model, account["missing_keys"])
         self._fingerprints = _fingerprints(model)
         processor = Processor(architecture, home)
-        self.episodes, self.notes = processed.record(processor, partial(_run, model), checks)
+        self.episodes, self.notes = record(processor, partial(_run, model), checks)
         results = [episode.steps[0].result for episode in self.episodes]
         common = [name for name in results[0].outputs if all(name in r.outputs for r in results)]
         outputs = [n for n in common if not any(np.isnan(r.outputs[n].max()) for r in results)]

@@ -9,13 +9,10 @@ from narrowcast.formats.checkpoints.scaled.loaders import UNSEEN_LAYERS
 from narrowcast.numeric.encodings import SCALED
 from narrowcast.numeric.formats import E8M0
 
-type Metadata = Mapping[str, str] | None
-
 KEY = "quantization_config"
 KEYS = (KEY, "compression_config")  # the second is what early compressed-tensors wrote
 STACKED_GROUP = "from_stacked_experts"  # a group's name is free, so it can record this
 COMFY_KEY = "_quantization_metadata"
-SIDE_FILES = ("hf_quant_config.json",)  # ModelOpt's description, which servers also read
 METHODS = ("compressed-tensors", "fp8", "fbgemm_fp8", "mxfp4", "mxfp8", "modelopt")
 # With these entries, codes times scales are not the model's weights.
 UNKNOWN_ENTRIES = {"transform_config": "rotated weights", "sparsity_config": "sparse weights"}
@@ -111,14 +108,10 @@ def _endings(layer: str) -> list[str]:
     return [".".join(parts[start:]) for start in reversed(range(len(parts)))]
 
 
-def plain(config: Config, metadata: Metadata) -> tuple[Config, Metadata]:
-    """Both without what describes quantization, also in the configurations of a model's parts."""
-    kept = {
-        key: plain(value, None)[0] if isinstance(value, dict) else value
-        for key, value in config.items()
-        if key not in KEYS
-    }
-    return kept, metadata and {key: text for key, text in metadata.items() if key != COMFY_KEY}
+def plain(config: Config) -> Config:
+    """Without what describes quantization, also in the configurations of a model's parts."""
+    kept = {key: value for key, value in config.items() if key not in KEYS}
+    return {key: plain(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def descriptions(config: Config) -> Iterator[Config]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from narrowcast.formats.checkpoints.config import Config
 from narrowcast.formats.checkpoints.scaled import config as configs
 from narrowcast.formats.checkpoints.scaled.decoding import Decoded, Stacked
-from narrowcast.formats.checkpoints.scaled.loaders import STACKS_ARE_TRANSPOSED
+from narrowcast.formats.checkpoints.scaled.loaders import transposes_stacks
 from narrowcast.numeric.formats import FLOAT32
 from narrowcast.storage.tensor import Tensor
 
@@ -32,26 +32,16 @@ def is_stack(tensor: Tensor) -> bool:
     return len(tensor.shape) == 3 and bool(re.search(pattern, tensor.name))
 
 
-def are_transposed(config: Config) -> bool:
-    return bool(_transposition(config))
-
-
 def is_separable(tensor: Tensor, config: Config) -> bool:
-    transposed, known = _transposition(config), STACK.fullmatch(tensor.name)
-    if transposed is None or not known:
+    if transposes_stacks(config) is None or not (known := STACK.fullmatch(tensor.name)):
         return False
-    return oriented(tensor, transposed).shape[1] % len(LAYERS[known[2]]) == 0
+    return oriented(tensor, config).shape[1] % len(LAYERS[known[2]]) == 0
 
 
-def _transposition(config: Config) -> bool | None:
-    """None for a model whose stacks cannot be written as layers."""
-    kind = str(config.get("model_type"))
-    return next((is_so for k, is_so in STACKS_ARE_TRANSPOSED.items() if kind.startswith(k)), None)
-
-
-def oriented(tensor: Tensor, transposed: bool) -> Tensor:
+def oriented(tensor: Tensor, config: Config) -> Tensor:
     """With a row for each output, as a linear layer has."""
-    return tensor.transposed((0, 2, 1)) if transposed and len(tensor.shape) == 3 else tensor
+    is_transposed = len(tensor.shape) == 3 and transposes_stacks(config)
+    return tensor.transposed((0, 2, 1)) if is_transposed else tensor
 
 
 def matrices(tensor: Tensor) -> Iterator[Matrix]:
@@ -69,7 +59,7 @@ def matrices(tensor: Tensor) -> Iterator[Matrix]:
 
 def restacked(tensors: Sequence[Tensor], config: Config) -> list[Tensor]:
     """Decoded experts in the stacks that the unquantized model has."""
-    if not (are_transposed(config) or configs.was_stacked(config)):
+    if not (transposes_stacks(config) or configs.was_stacked(config)):
         return list(tensors)
     found, modules = [], defaultdict[str, dict[tuple[int, str], Tensor]](dict)
     for tensor in tensors:
@@ -87,5 +77,5 @@ def restacked(tensors: Sequence[Tensor], config: Config) -> list[Tensor]:
             _, rows, columns = parts[0].stack
             shape = (count, rows * len(layers), columns)
             tensor = Tensor(f"{module}.{stack}", FLOAT32, shape, Stacked(parts, shape))
-            found.append(oriented(tensor, are_transposed(config)))
+            found.append(oriented(tensor, config))
     return found

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import replace
 
 from msgspec import Struct
@@ -43,7 +43,8 @@ LAYOUTS = (
     Layout("", "_blocks", "_scales", in_blocks=True, transposed=True),  # gpt-oss in transformers
     Layout("", ".blocks", ".scales", in_blocks=True),  # gpt-oss's own code
 )
-COMMON_BLOCK = 128  # where no configuration gives the size
+EVIDENT_BLOCKS = ((1, 0), (0, 0), (0, 1), (1, 16), (1, 32))  # rows and columns; 0 means all
+COMMON_BLOCKS = ((128, 128), (1, 128))  # tried where no configuration gives the size
 
 # These patterns match the last part of a name.
 # What only a quantized model has: markers, and the scales of activations.
@@ -65,9 +66,10 @@ def has_codes(tensors: Sequence[Tensor]) -> bool:
     return any(map(_holds_codes, tensors))
 
 
-def decoded(tensors: Sequence[Tensor], config: Config, metadata: configs.Metadata) -> list[Tensor]:
+def decoded(tensors: Sequence[Tensor], config: Config, metadata: Mapping[str, str]) -> list[Tensor]:
     """The tensors, with the codes and scales of each weight as one tensor of lazy float32 values.
 
+    `tensors` are those of all shards, as a weight and its scales can lie in different files.
     Raises InputError where scales are missing, or the layout is unknown.
     """
     configs.refuse_unknown(config)
@@ -81,7 +83,7 @@ def decoded(tensors: Sequence[Tensor], config: Config, metadata: configs.Metadat
         for grid in grids:
             by_name[grid.name] = replace(grid, shape=(grid.shape[0], 1, math.prod(grid.shape[1:])))
     weights, used = {}, set()
-    for codes in filter(_may_be_codes, tensors):
+    for codes in (t for t in tensors if t.format and t.format.bits == 8 and t.count):
         for layout in LAYOUTS:
             stem = codes.name.removesuffix(layout.codes)
             if codes.name.endswith(layout.codes) and stem + layout.scales in by_name:
@@ -109,10 +111,6 @@ def _last(tensor: Tensor) -> str:
 
 def _is_float8(tensor: Tensor) -> bool:
     return bool(tensor.format and tensor.format.is_float and tensor.format.bits == 8)
-
-
-def _may_be_codes(tensor: Tensor) -> bool:
-    return bool(tensor.format and tensor.format.bits == 8 and tensor.count)
 
 
 def _holds_codes(tensor: Tensor) -> bool:
@@ -171,8 +169,8 @@ def _weight(
     if scales.shape[1::2] == (1, 1) and len(shape) == 2:  # ModelOpt's (rows, 1, columns, 1)
         scales = replace(scales, shape=scales.shape[::2])
     stack, block = _blocks(shape, scales, blocks)
-    if format is E2M1 and (block[1] or shape[-1]) % 2:
-        raise _misfit(scales, shape)
+    if not block or (format is E2M1 and (block[1] or shape[-1]) % 2):
+        raise unknown_layout(f"{scales.name!r} has shape {scales.shape} for a weight of {shape}")
     data = Decoded(codes, format, shape, stack, scales, scale_format, block)
     if scale_format is not E8M0 and scale_format.bits == 8:
         data = _with_global_scale(data, layout, stem, tensors)
@@ -197,37 +195,26 @@ def _with_global_scale(
 
 def _blocks(
     shape: tuple[int, ...], scales: Tensor, stated: Sequence[tuple[int, int]]
-) -> tuple[tuple[int, int, int], tuple[int, int]]:
-    """The weight as a stack of matrices, and the rows and columns that share a scale (0: all)."""
+) -> tuple[tuple[int, int, int], tuple[int, int] | None]:
+    """The weight as a stack of matrices, and the rows and columns that share a scale, or None."""
     rows, columns = math.prod(shape[:-1]), shape[-1]
     grid = scales.shape
     if len(grid) == len(shape) > 1 and grid[:-2] == shape[:-2]:
         stack = (math.prod(shape[:-2]), shape[-2], columns)
-        for height, width in (*stated, *_likely_blocks(shape, grid, guess=not stated)):
+        blocks = [*stated, *EVIDENT_BLOCKS, *(() if stated else COMMON_BLOCKS)]
+        if not stated and all(grid[axis] and shape[axis] % grid[axis] == 0 for axis in (-2, -1)):
+            blocks.append((shape[-2] // grid[-2], columns // grid[-1]))
+        for height, width in blocks:
             if grid[-2:] == (-(-shape[-2] // (height or rows)), -(-columns // (width or columns))):
                 return stack, (height, width)
     elif scales.count == 1:
         return (1, rows, columns), (0, 0)
     elif len(shape) > 1 and scales.count == shape[0] == grid[0]:  # for each row, or each expert
         return (1, rows, columns), (rows // shape[0], 0)
-    raise _misfit(scales, shape)
+    return (1, rows, columns), None
 
 
-def _likely_blocks(
-    shape: tuple[int, ...], grid: tuple[int, ...], *, guess: bool
-) -> Iterator[tuple[int, int]]:
-    yield from ((1, 0), (0, 0), (0, 1), (1, 16), (1, 32))
-    if guess:
-        yield from ((COMMON_BLOCK, COMMON_BLOCK), (1, COMMON_BLOCK))
-        if all(grid[axis] and shape[axis] % grid[axis] == 0 for axis in (-2, -1)):
-            yield shape[-2] // grid[-2], shape[-1] // grid[-1]
-
-
-def _misfit(scales: Tensor, shape: tuple[int, ...]) -> InputError:
-    return unknown_layout(f"{scales.name!r} has shape {scales.shape} for a weight of {shape}")
-
-
-def _comfy_format(tensors: Sequence[Tensor], metadata: configs.Metadata) -> Format | None:
+def _comfy_format(tensors: Sequence[Tensor], metadata: Mapping[str, str]) -> Format | None:
     """The float8 that ComfyUI's markers name. Its other formats have known names, and are refused.
 
     Its NVFP4, for one, looks like ModelOpt's, but has its scales and codes in another order.
@@ -235,7 +222,7 @@ def _comfy_format(tensors: Sequence[Tensor], metadata: configs.Metadata) -> Form
     markers = (t for t in tensors if _last(t) == "comfy_quant" and t.nbytes < MAX_MARKER_BYTES)
     try:
         layers = {marker.name: json.loads(marker.raw().tobytes()) for marker in markers}
-        layers |= json.loads((metadata or {}).get(configs.COMFY_KEY, "{}")).get("layers", {})
+        layers |= json.loads(metadata.get(configs.COMFY_KEY, "{}")).get("layers", {})
         names = {
             str(entry if isinstance(entry, str) else entry.get("format")): layer
             for layer, entry in layers.items()

@@ -1,5 +1,7 @@
 """What the loaders of a scaled checkpoint need, with the source of each fact."""
 
+from narrowcast.formats.checkpoints.config import Config
+
 # vLLM and SGLang join these layers of one module into a matrix, in this order, so they need one
 # encoding. From `packed_modules_mapping` and `stacked_params_mapping` in their models.
 FUSED = (
@@ -43,3 +45,9 @@ WRONG_FOR_EXPERTS = ("fp8-block", "mxfp8", "nvfp4")
 OTHER_LIBRARIES = {"_class_name": "diffusers", "in_features": "sentence-transformers"}
 # Nor does PEFT, which would take codes for weights. It is known by its tensors' names.
 ADAPTER_MARKS = ("base_model.model.", ".lora_")
+
+
+def transposes_stacks(config: Config) -> bool | None:
+    """None for a model whose stacked experts cannot be written as layers."""
+    kind = str(config.get("model_type"))
+    return next((is_so for k, is_so in STACKS_ARE_TRANSPOSED.items() if kind.startswith(k)), None)

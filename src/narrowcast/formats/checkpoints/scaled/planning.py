@@ -1,16 +1,16 @@
 """Deciding which of a model's weights get scales."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import batched, chain
 
 import numpy as np
-from msgspec import Struct
 
 from narrowcast.errors import InputError, UsageError
+from narrowcast.formats.checkpoints import roles
 from narrowcast.formats.checkpoints.config import Config
-from narrowcast.formats.checkpoints.roles import is_wide_float
+from narrowcast.formats.checkpoints.contents import Contents
 from narrowcast.formats.checkpoints.scaled import config as configs
 from narrowcast.formats.checkpoints.scaled import experts, layouts, loaders
 from narrowcast.formats.checkpoints.scaled.encoding import Encoded
@@ -27,98 +27,110 @@ from narrowcast.formats.checkpoints.scaled.layers import (
 from narrowcast.numeric.encodings import SCALED, Encoding
 from narrowcast.numeric.formats import FLOAT32
 from narrowcast.numeric.scaling import global_scale_for, largest_magnitude
-from narrowcast.options import Policy
+from narrowcast.options import Options
+from narrowcast.planning.weights import Constraints
 from narrowcast.reasons import Reason, Why
 from narrowcast.storage.stream import scan
-from narrowcast.storage.tensor import Computed, Extent, Tensor
+from narrowcast.storage.tensor import Tensor
 
 MAX_COLUMNS = 1 << 17  # a thread holds whole rows of blocks
 SMALLEST_PEAK = 2.0**-80  # below this, a scale could underflow float32
+WEIGHTS_IN_A_TASK = 64
 MAX_SHARED_RATIO = 2.0**12  # of two peaks under one global scale; e4m3 scales span little more
 
-type Map = Callable[..., Iterable[Any]]
 
+class Encoder:
+    """Decides on a whole model, whose weights it reads. It can then be sent to each shard's worker.
 
-class Encoder(Struct, frozen=True):
-    """What was decided for a whole model. It can be sent to the worker of each shard."""
+    `pins` has every float tensor that stays, and `config` is that of the result.
+    """
 
-    pins: Mapping[str, Reason]  # every float tensor that stays
-    encodings: Mapping[str, tuple[str, float]]  # of the others, each with its global scale
-    config: Config  # of the result
-    transposed: bool  # whether stacks of experts are
+    def __init__(
+        self,
+        shards: list[Contents],
+        config: Config,
+        constraints: Constraints,
+        known: KnownLayers,
+        options: Options,
+    ) -> None:
+        policy, tensors = options.policy, [tensor for shard in shards for tensor in shard.tensors]
+        assert policy.scaled
+        self._asked = encoding = SCALED[policy.scaled]
+        if not policy.targets and (policy.rounding != "nearest-even" or policy.overflow):
+            raise UsageError(
+                f"{policy.scaled} always rounds to nearest; leave out --rounding and --overflow"
+            )
+        if any(configs.descriptions(config)) or layouts.has_codes(tensors):
+            raise InputError(f"quantized already; add --dequantize to make it {policy.scaled}")
+        floats = {tensor.name: tensor for tensor in tensors if roles.is_wide_float(tensor)}
+        special = {tensor.name: reason for tensor, reason in roles.named(tensors)}
+        unsuited, wide = not_linear(floats, known, has_config=bool(config)), {}
+        for full, name in ((s.prefix + t.name, t.name) for s in shards for t in s.tensors):
+            unfit = _why_unfit(floats[name], encoding, config) if name in floats else None
+            if full not in constraints.forced:
+                unfit = special.get(name) or unfit or unsuited.get(name)
+            if name in floats and (reason := constraints.pins.get(full) or unfit):
+                wide[name] = reason
+        stacks = [name for name, tensor in floats.items() if experts.is_stack(tensor)]
+        if stuck := [name for name in stacks if wide.get(name) == Reason(Unscaled.STACKED)]:
+            raise InputError(
+                f"{stuck[0]!r} holds {wide[stuck[0]]}; add --keep '*{stuck[0].rsplit('.', 2)[1]}*' "
+                "to convert the other layers, or choose a type without scales"
+            )
+        self._matrices = [n for n, tensor in floats.items() if is_layer_weight(tensor)] + stacks
+        weights = {n: experts.oriented(floats[n], config) for n in self._matrices if n not in wide}
+        mapping = options.tensors.executor.map if options.tensors.executor else map
+        batches = [*batched((floats[name] for name in weights), WEIGHTS_IN_A_TASK, strict=False)]
+        peaks = dict(zip(weights, chain(*mapping(_peaks, batches)), strict=True))
+        wide |= {n: why for n in peaks if (why := _why_unscalable(floats[n], peaks[n], encoding))}
+        shared = _shared_peaks({n: peak for n, peak in peaks.items() if n not in wide}, weights)
+        for name in shared if encoding.global_scale else ():
+            if 0 < peaks[name] < shared[name] / MAX_SHARED_RATIO:
+                wide[name] = Reason(Why.UNDERFLOW, encoding.name, peaks[name])
+        spoiled = {alike_group(name) for name in self._matrices if name in wide}
+        wide = {n: Reason(Unscaled.FUSED) for n in weights if alike_group(n) in spoiled} | wide
+        weights = {name: weight for name, weight in weights.items() if name not in wide}
+        if (
+            weights
+            and loaders.transposes_stacks(config)
+            and (stuck := sorted(wide.keys() & stacks))
+        ):
+            raise InputError(
+                f"Llama 4 loads only with all experts scaled, and {stuck[0]!r} would stay wide "
+                f"({wide[stuck[0]]}); choose a type without scales"
+            )
+        self.pins, self.config, self._encodings = wide, config, _encodings(weights, policy.scaled)
+        self._global_scales = {name: global_scale_for(shared[name], encoding) for name in weights}
+        if weights:
+            self._describe(weights, stacks, known)
 
     def encode(self, tensor: Tensor) -> Encoded | None:
-        if tensor.name not in self.encodings:
+        if not (name := self._encodings.get(tensor.name)):
             return None
-        name, global_scale = self.encodings[tensor.name]
-        return Encoded(experts.oriented(tensor, self.transposed), SCALED[name], global_scale)
+        weight = experts.oriented(tensor, self.config)
+        return Encoded(weight, SCALED[name], self._global_scales[tensor.name])
 
+    def refuse_if_idle(self) -> None:
+        if self._encodings:
+            return
+        cause = "no matrix has a name that ends in '.weight'"
+        for reason, _ in Counter(map(self.pins.get, self._matrices)).most_common(1):
+            name = next(name for name in self._matrices if self.pins[name] == reason)
+            cause = f"all its matrices stay wide, such as {name!r} ({reason})"
+        advice = "choose a type without scales, such as bfloat16"
+        raise InputError(f"nothing can become {self._asked.name}: {cause}; {advice}")
 
-def encoder(
-    tensors: Sequence[Tensor],
-    config: Config,
-    policy: Policy,
-    pins: Mapping[str, Reason],
-    forced: Container[str],
-    known: KnownLayers,
-    map: Map = map,
-) -> Encoder:
-    """Decide which weights to encode. This reads them, a shard in each call that `map` makes.
-
-    `pins` and `forced` are the user's overrides, resolved against the rules of all checkpoints.
-    """
-    assert policy.scaled
-    encoding, transposed = SCALED[policy.scaled], experts.are_transposed(config)
-    if not policy.targets and (policy.rounding != "nearest-even" or policy.overflow):
-        raise UsageError(
-            f"{policy.scaled} always rounds to nearest; leave out --rounding and --overflow"
-        )
-    if not policy.dequantize and (any(configs.descriptions(config)) or layouts.has_codes(tensors)):
-        raise InputError(f"quantized already; add --dequantize to make it {policy.scaled}")
-    floats = {tensor.name: tensor for tensor in tensors if is_wide_float(tensor)}
-    rules, wide = not_linear(floats, known, has_config=bool(config)), {}
-    for name, tensor in floats.items():
-        reason = pins.get(name) or _why_unfit(tensor, encoding, config)
-        if reason := reason or (None if name in forced else rules.get(name)):
-            wide[name] = reason
-    stacks = [name for name, tensor in floats.items() if experts.is_stack(tensor)]
-    if stuck := [name for name in stacks if name in wide and wide[name].kind is Unscaled.STACKED]:
-        raise InputError(
-            f"{stuck[0]!r} holds {wide[stuck[0]]}; add --keep '*{stuck[0].rsplit('.', 2)[1]}*' to "
-            "convert the other layers, or choose a type without scales"
-        )
-    weights = {
-        name: experts.oriented(tensor, transposed)
-        for name, tensor in floats.items()
-        if is_layer_weight(tensor) or name in stacks
-    }
-    peaks = _peaks_by_shard([floats[name] for name in weights if name not in wide], map)
-    wide |= {n: why for n in peaks if (why := _why_unscalable(floats[n], peaks[n], encoding))}
-    shared = _shared_peaks({n: peak for n, peak in peaks.items() if n not in wide}, weights)
-    for name in shared if encoding.global_scale else ():
-        if 0 < peaks[name] < shared[name] / MAX_SHARED_RATIO:
-            wide[name] = Reason(Why.UNDERFLOW, encoding.name, peaks[name])
-    spoiled = {alike_group(name) for name in weights if name in wide}
-    wide = {name: Reason(Unscaled.FUSED) for name in weights if alike_group(name) in spoiled} | wide
-    weights = {name: weight for name, weight in weights.items() if name not in wide}
-    if weights and transposed and (stuck := [name for name in stacks if name in wide]):
-        raise InputError(
-            f"Llama 4 loads only with all experts scaled, and {stuck[0]!r} would stay wide "
-            f"({wide[stuck[0]]}); choose a type without scales"
-        )
-    names = _encodings(weights, policy.scaled)
-    layers: dict[str, dict[str, int]] = defaultdict(dict)  # their inputs, by encoding
-    for name, weight in weights.items():
-        own = [layer_of(matrix.name) for matrix in experts.matrices(weight)]
-        own += filter(None, [known.of_weight.get(name)])
-        layers[names[name]] |= dict.fromkeys(own, weight.shape[-1])
-    # Norms too: tools that read no model code take every `.weight` for a linear layer's.
-    others = [layer_of(name) for name in wide if name.endswith(SUFFIX) or name in stacks]
-    others += (layer for layer in known.linear if not any(layer in own for own in layers.values()))
-    if weights:
-        config = configs.described(config, layers, others, stacked=bool(weights.keys() & stacks))
-    encodings = {name: (names[name], global_scale_for(shared[name], encoding)) for name in weights}
-    return Encoder(wide, encodings, config, transposed)
+    def _describe(self, weights: dict[str, Tensor], stacks: list[str], known: KnownLayers) -> None:
+        layers: dict[str, dict[str, int]] = defaultdict(dict)  # their inputs, by encoding
+        for name, weight in weights.items():
+            own = [layer_of(matrix.name) for matrix in experts.matrices(weight)]
+            own += filter(None, [known.of_weight.get(name)])
+            layers[self._encodings[name]] |= dict.fromkeys(own, weight.shape[-1])
+        # Norms too: tools that read no model code take every `.weight` for a linear layer's.
+        wide = [layer_of(name) for name in self.pins if name.endswith(SUFFIX) or name in stacks]
+        wide += (name for name in known.linear if not any(name in own for own in layers.values()))
+        stacked = bool(weights.keys() & stacks)
+        self.config = configs.described(self.config, layers, wide, stacked=stacked)
 
 
 def _shared_peaks(peaks: Mapping[str, float], weights: Mapping[str, Tensor]) -> dict[str, float]:
@@ -157,7 +169,7 @@ def _why_unfit(tensor: Tensor, encoding: Encoding, config: Config) -> Reason | N
         return Reason(Unscaled.LOADER, "PEFT")
     if experts.is_stack(tensor) and not experts.is_separable(tensor, config):
         return Reason(Unscaled.STACKED)
-    columns = experts.oriented(tensor, experts.are_transposed(config)).shape[-1]
+    columns = experts.oriented(tensor, config).shape[-1]
     if columns > MAX_COLUMNS:
         return Reason(Unscaled.LONG_ROWS, f"{MAX_COLUMNS:,}")
     if encoding.scale and columns % encoding.block[1]:
@@ -176,19 +188,10 @@ def _why_unscalable(tensor: Tensor, peak: float, encoding: Encoding) -> Reason |
     return None
 
 
-def _peaks_by_shard(weights: Sequence[Tensor], map: Map) -> dict[str, float]:
-    shards = defaultdict(list)
-    for weight in weights:
-        data = weight.data.origin.data if isinstance(weight.data, Computed) else weight.data
-        shards[data.path if isinstance(data, Extent) else None].append(weight)
-    return {name: peak for found in map(_peaks, shards.values()) for name, peak in found}
-
-
-def _peaks(weights: Sequence[Tensor]) -> list[tuple[str, float]]:
+def _peaks(weights: Sequence[Tensor]) -> list[float]:
     def visit(index: int, data: memoryview) -> float:
         format = weights[index].format
         assert format
         return largest_magnitude(data, format)
 
-    found = scan(weights, visit)
-    return [(w.name, float(np.max(peaks))) for w, peaks in zip(weights, found, strict=True)]
+    return [float(np.max(peaks)) for peaks in scan(weights, visit)]
