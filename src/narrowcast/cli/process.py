@@ -14,6 +14,7 @@ import click
 
 from narrowcast.errors import FileError
 
+LEAST_ADDRESSES = 112 << 20  # bytes, in which Python and NumPy fit
 STOP_SIGNALS = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGXCPU", "SIGBREAK")  # no system has them all
 REUSED_BLOCK = 4 << 20  # bytes
 
@@ -24,6 +25,10 @@ def prepare() -> None:
     bytes(REUSED_BLOCK)
     # NumPy's threads otherwise spin for their first 0.1 s, on cores that the job could use.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")  # as a power of two, in clock cycles
+    if addresses := _limits().get("-v"):  # OpenBLAS ends the process if it cannot reserve its own
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        if addresses < LEAST_ADDRESSES:
+            sys.exit(f"Error: {lack_of_memory(MemoryError('NumPy cannot be loaded'))}")
     for name in STOP_SIGNALS:
         number = getattr(signal, name, None)
         if number and signal.getsignal(number) is signal.SIG_DFL:  # `nohup` asks to ignore one
@@ -70,22 +75,29 @@ def silence(descriptor: int) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
+def _limits() -> dict[str, int]:
+    """On this process's memory, in bytes, by the option of `ulimit` that sets each."""
+    if sys.platform == "win32":
+        return {}
+    import resource
+
+    kinds = {"-v": resource.RLIMIT_AS, "-d": resource.RLIMIT_DATA}
+    limits = {flag: resource.getrlimit(kind)[0] for flag, kind in kinds.items()}
+    return {flag: limit for flag, limit in limits.items() if limit != resource.RLIM_INFINITY}
+
+
 def lack_of_memory(error: Exception) -> str | None:
     """The message for an error that too little memory explains.
 
     Under a limit, that comes in many forms: a library that does not load, or a thread that does
     not start.
     """
-    if sys.platform != "win32":
-        import resource
-
-        for kind, flag in ((resource.RLIMIT_AS, "-v"), (resource.RLIMIT_DATA, "-d")):
-            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-                lines = str(error).strip().splitlines() or [type(error).__name__]
-                return (
-                    f"probably out of memory under the limit of {limit >> 20:,} MiB "
-                    f"({lines[-1]}); raise it with `ulimit {flag}`"
-                )
+    for flag, limit in _limits().items():
+        lines = str(error).strip().splitlines() or [type(error).__name__]
+        return (
+            f"probably out of memory under the limit of {limit >> 20:,} MiB "
+            f"({lines[-1]}); raise it with `ulimit {flag}`"
+        )
     if isinstance(error, MemoryError):
         return "out of memory; close other programs, or try smaller --inputs or --weights-only"
     return None

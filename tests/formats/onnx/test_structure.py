@@ -190,7 +190,7 @@ def test_a_batch_first_product_loads_with_optimizations(product, monkeypatch):
     model = dense(f"t = Transpose <perm = [1, 0, 2]> (x) {product}", *ends)
     assert "crashes" in kept(converted(model, feeds))["t"]
     # Verification also survives, and repairs, a crash that no rule knows of.
-    monkeypatch.setattr(devices, "_runtime_faults", lambda graph: ())
+    monkeypatch.setattr(devices, "_optimizer_faults", lambda graph: ())
     assert converted(model, feeds, verify=True).verified
 
 

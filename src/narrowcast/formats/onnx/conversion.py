@@ -33,8 +33,8 @@ BFLOAT16_NOTE = (
     "onnxruntime's CPU provider cannot load bfloat16 computation; for that, use --device cpu."
 )
 LONG_AXES_NOTE = (
-    "On {0}, this result is wrong once an axis of a ConvTranspose passes 2,048, whatever error "
-    "is given for it here; --device {0} avoids that."
+    "This result is not for {0}, where it is wrong once an axis of a ConvTranspose passes 2,048; "
+    "--device {0} avoids that."
 )
 UPGRADE_TOLERANCE = 1e-3
 
@@ -72,6 +72,7 @@ def convert(source: Path | ModelProto, destination: Path | None, options: Option
     for other in DEVICES[options.policy.device].also:
         if any(plan.converts(variable) for variable, _ in long_axes(plan.graph, other)):
             notes.append(LONG_AXES_NOTE.format(other.name))
+            outcome.verification.narrow_sum_error = None  # the emulation does not show that fault
     report = Report("onnx", next(iter(model.files), None), None, size, 0, [], notes=notes)
     if outcome.writable and destination:
         report.size_after = writer.write(result, destination, model.files, options)
