@@ -3,6 +3,7 @@
 import argparse
 import json
 import pickle
+import pickletools
 import random
 import zipfile
 from collections import OrderedDict
@@ -175,6 +176,15 @@ def test_nothing_that_a_pickle_names_is_called_or_passed_on(tmp_path):
     assert sorted(tree(tmp_path)) == ["m.pt", "m.safetensors"]
 
 
+def test_no_opcode_that_calls_or_hashes_is_left_to_python():
+    unsafe = {"REDUCE", "BUILD", "INST", "OBJ", "NEWOBJ", "NEWOBJ_EX", "EXT1", "EXT2", "EXT4"}
+    unsafe |= {"EMPTY_DICT", "DICT", "EMPTY_SET", "FROZENSET", "BYTEARRAY8", "DUP", "PERSID"}
+    ours = {
+        opcode.name for opcode in pickletools.opcodes if not pickles.PLAIN.fullmatch(opcode.name)
+    }
+    assert ours == unsafe | {"NEXT_BUFFER", "READONLY_BUFFER"}
+
+
 def doubled(times):
     value = [1]
     for _ in range(times):
@@ -185,6 +195,7 @@ def doubled(times):
 BAD = {
     "without end": doubled(60),
     "nest over": b"\x80\x02)" + b"\x85" * 100_000 + b".",
+    "opcode INST": b"(ios\ngetcwd\n.",
     "past the end": pickled(w=view(1)),
     "impossible strides": pickled(w=view(23, (24,), (-1,))),
     "impossible shape": pickled(w=view(0, (2**40, 2**40), (0, 0))),
@@ -193,7 +204,7 @@ BAD = {
     "two tensors": pickled(**{"a.0": view(), "a": [view()]}),
     "opcode EXT1": b"\x80\x02\x82\x01.",
     "malformed": b"\x80\x02j\xff\xff\xff\xff.",
-    "cannot be read": b"\x80\x04\x8d" + (2**60).to_bytes(8, "little"),
+    "pickle is malformed": b"\x80\x04\x8d" + (2**60).to_bytes(8, "little"),
 }
 
 
@@ -225,7 +236,7 @@ def test_pickles_survive_the_round_trip(protocol):
     rng = random.Random(protocol)
     for _ in range(200):
         value = random_value(rng)
-        root, _ = pickles.load(pickle.dumps(value, protocol))
+        root = pickles.load(pickle.dumps(value, protocol)).root
         assert pickle.loads(pickles.dump(root, lambda x: x)) == value
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import repeat
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -58,23 +57,17 @@ class Contents(Struct, frozen=True):
             if not (bundle := self.bundles.get(d.name)):
                 yield d
                 continue
-            errors = bundle.errors.tolist() if d.converted else repeat(None)
-            for name, count, error in zip(
-                bundle.names, bundle.counts.tolist(), errors, strict=False
-            ):
-                yield Decision(
-                    "tensor", name, d.before, d.after, d.cause, elements=count, error=error
-                )
+            errors = bundle.errors.tolist() if d.converted else [None] * len(bundle.names)
+            for name, n, error in zip(bundle.names, bundle.counts.tolist(), errors, strict=True):
+                yield Decision("tensor", name, d.before, d.after, d.cause, elements=n, error=error)
 
 
 def is_shape(shape: object) -> bool:
     """Whether a header's value is a shape that an array could have."""
     if not isinstance(shape, list | tuple) or len(shape) > MAX_RANK:
         return False
-    for size in shape:
-        if type(size) is not int or size < 0:
-            return False
-    return math.prod(filter(None, shape)) <= MAX_ELEMENTS
+    are_sizes = all(type(size) is int and size >= 0 for size in shape)
+    return are_sizes and math.prod(filter(None, shape)) <= MAX_ELEMENTS
 
 
 def written_type(tensor: Tensor, piece: Piece) -> Format | str:

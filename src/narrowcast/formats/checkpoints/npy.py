@@ -67,11 +67,10 @@ def read_tensor(
             f"{where}: cut short: the header promises {size:,} bytes and {held:,} follow; "
             "copy or save it again"
         )
-    if size < held and _starts_array(file, whole.offset + start + size):
+    data = replace(whole, offset=whole.offset + start, size=size)
+    if size < held and file.seek(data.offset + size) and file.read(len(MAGIC)) == MAGIC:
         raise InputError(f"{where}: holds several arrays in a row; save them as one .npz")
-    tensor = replace(
-        blank, name=name, data=Extent(whole.path, whole.offset + start, size, whole.owner)
-    )
+    tensor = replace(blank, name=name, data=data)
     return tensor.transposed(range(len(tensor.shape))) if tensor.order else tensor
 
 
@@ -121,17 +120,12 @@ def type_of(dtype: np.dtype[Any]) -> tuple[Format | None, str]:
     return None, AMBIGUOUS if dtype == "V1" else repr(np.lib.format.dtype_to_descr(dtype))
 
 
-def _starts_array(file: BinaryIO, offset: int) -> bool:
-    file.seek(offset)
-    return file.read(len(MAGIC)) == MAGIC
-
-
 def _header_text(file: BinaryIO, whole: Extent) -> tuple[int, str]:
     """Where the data starts, and the text before it."""
-    if not _starts_array(file, whole.offset):
+    file.seek(whole.offset)
+    if file.read(len(MAGIC)) != MAGIC:
         raise ValueError("not a .npy file")
-    major = int.from_bytes(file.read(2), "little")
-    if major not in VERSIONS:
+    if (major := int.from_bytes(file.read(2), "little")) not in VERSIONS:
         raise ValueError("not of .npy version 1.0, 2.0 or 3.0")
     width, encoding = VERSIONS[major]
     length = int.from_bytes(file.read(width), "little")
@@ -159,13 +153,7 @@ def _parse(text: str, void: Format | None) -> tuple[Tensor, int]:
     if code == f"V{dtype.itemsize}" and void and void.itemsize == dtype.itemsize:
         known = void
     known = known or VOIDS.get(code)
-    tensor = Tensor(
-        name="",
-        format=known,
-        shape=tuple(shape),
-        data=b"",
-        type_name="" if known else type_name,
-        big_endian=bool(known) and str(descr).startswith(">"),
-        order=tuple(reversed(range(len(shape)))) if fortran else (),
-    )
-    return tensor, dtype.itemsize
+    big_endian = bool(known) and str(descr).startswith(">")
+    order = tuple(reversed(range(len(shape)))) if fortran else ()
+    blank = Tensor("", known, tuple(shape), b"", "" if known else type_name, big_endian, order)
+    return blank, dtype.itemsize

@@ -50,10 +50,8 @@ def read(path: Path, options: Options, scratch: Path | None = None) -> Contents:
             raise InputError(f"{path}: two members go by the name {tensor.name!r}; rename one")
     if tensors and not any(member.endswith(SUFFIX) for member in members):
         raise InputError(f"{path}: a ZIP archive without any .npy member; save it with np.savez")
-    deflated = (
-        name for name, member in zip(tensors, members.values(), strict=True) if member.deflated
-    )
-    return Contents(path, NPZ, list(tensors.values()), deflated=frozenset(deflated))
+    deflated = frozenset(found[name].name for name, member in members.items() if member.deflated)
+    return Contents(path, NPZ, list(tensors.values()), deflated=deflated)
 
 
 def _is_array(member: str) -> bool:
@@ -90,13 +88,11 @@ def write(path: Path, contents: Contents, pieces: Sequence[Piece], progress: Pro
                 f"{contents.path}: an archive cannot hold the name {tensor.name[:80]!r}; "
                 "write .safetensors"
             )
-        if tensor.type_name == FOREIGN and not contents.pickled:
-            members[member := tensor.name] = [piece]
-        else:
-            members[member := tensor.name + SUFFIX] = [
-                npy.header(tensor, piece, contents.path),
-                piece,
-            ]
+        is_copied = tensor.type_name == FOREIGN and not contents.pickled
+        member = tensor.name if is_copied else tensor.name + SUFFIX
+        members[member] = (
+            [piece] if is_copied else [npy.header(tensor, piece, contents.path), piece]
+        )
         if tensor.name in contents.deflated:
             deflate.add(member)
     write_members(path, members, progress, deflate)

@@ -6,10 +6,11 @@ lists of their keys and values: hashing a crafted key can take for ever, or over
 
 import pickle
 import pickletools
+import re
 import warnings
 from collections.abc import Callable
 from io import BytesIO
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import Struct
 
@@ -35,6 +36,16 @@ class Object(Struct, eq=False):
     items: list[Any] = []  # keys and values in turn
     appended: list[Any] = []
     state: Any = None
+
+    # The unpickler fills dictionaries, lists and sets through these.
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.items += key, value
+
+    def append(self, value: Any) -> None:
+        self.appended.append(value)
+
+    def add(self, value: Any) -> None:
+        self.arguments[0].append(value)
 
 
 class View(Struct, frozen=True):
@@ -62,120 +73,74 @@ class Persistent(Struct, eq=False):
     key: Any
 
 
-SET, FROZENSET = Global("__builtin__", "set"), Global("__builtin__", "frozenset")
-BYTEARRAY, ENCODE = Global("__builtin__", "bytearray"), Global("_codecs", "encode")
-OPCODES: dict[bytes, tuple[str, Any]] = {
-    opcode.code.encode("latin1"): (opcode.name, opcode.arg and opcode.arg.reader)
-    for opcode in pickletools.opcodes
-}
-PUTS, GETS = {"PUT", "BINPUT", "LONG_BINPUT", "MEMOIZE"}, {"GET", "BINGET", "LONG_BINGET"}
-CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
-LITERALS = {  # the opcodes that push their own argument
-    opcode.name
-    for opcode in pickletools.opcodes
-    if opcode.arg and not opcode.stack_before and opcode.stack_after
-    if opcode.stack_after[0] is not pickletools.anyobject and opcode.name != "BYTEARRAY8"
-}
-# The opcodes that replace values on the stack by a new one: how many, or None for all since a mark.
-MAKERS: dict[str, tuple[int | None, Callable[..., Any]]] = {
-    "TUPLE1": (1, lambda *items: items),
-    "TUPLE2": (2, lambda *items: items),
-    "TUPLE3": (3, lambda *items: items),
-    "TUPLE": (None, lambda *items: items),
-    "EMPTY_LIST": (0, list),
-    "LIST": (None, lambda *items: list(items)),
-    "EMPTY_DICT": (0, Object),
-    "DICT": (None, lambda *items: Object(items=list(items))),
-    "EMPTY_SET": (0, lambda: Object(SET, ([],))),
-    "FROZENSET": (None, lambda *items: Object(FROZENSET, (list(items),))),
-    "REDUCE": (2, lambda maker, arguments: _call(maker, arguments, is_new=False)),
-    "NEWOBJ": (2, lambda maker, arguments: _call(maker, arguments, is_new=True)),
-    "BINPERSID": (1, Persistent),
-    "STACK_GLOBAL": (2, lambda module, name: _global(module, name)),
-}
-# The opcodes that put values into the one below them, and the list that takes those.
-FILLERS: dict[str, tuple[int | None, Callable[[Any], list[Any]]]] = {
-    "APPEND": (1, lambda target: target if isinstance(target, list) else target.appended),
-    "APPENDS": (None, lambda target: target if isinstance(target, list) else target.appended),
-    "SETITEM": (2, lambda target: target.items),
-    "SETITEMS": (None, lambda target: target.items),
-    "ADDITEMS": (None, lambda target: target.arguments[0]),
+SET, FROZENSET, BYTEARRAY = (Global("__builtin__", n) for n in ("set", "frozenset", "bytearray"))
+
+# The opcodes that are left to Python: they make or move plain values, or go through methods here.
+PLAIN = re.compile(
+    r"PROTO|FRAME|STOP|MARK|POP(_MARK)?|MEMOIZE|(LONG_)?(BIN)?(GET|PUT)|NONE|NEWTRUE|NEWFALSE"
+    r"|(SHORT_)?(BIN)?(INT|LONG|FLOAT|STRING|UNICODE|BYTES)\d?|(EMPTY_)?(TUPLE\d?|LIST)"
+    r"|APPENDS?|SETITEMS?|ADDITEMS|(STACK_)?GLOBAL|BINPERSID"
+)
+# Those that would call, hash or allocate something push a description. Any other is refused.
+DESCRIBED: dict[str, Callable[[Any], Object]] = {
+    "EMPTY_DICT": lambda reader: Object(),
+    "DICT": lambda reader: Object(items=reader.pop_mark()),
+    "EMPTY_SET": lambda reader: Object(SET, ([],)),
+    "FROZENSET": lambda reader: Object(FROZENSET, (reader.pop_mark(),)),
+    "BYTEARRAY8": lambda reader: Object(BYTEARRAY, (pickletools.read_bytes8(reader),)),
+    "REDUCE": lambda reader: _call(reader.stack.pop(), reader.stack.pop(), is_new=False),
+    "NEWOBJ": lambda reader: _call(reader.stack.pop(), reader.stack.pop(), is_new=True),
+    "BUILD": lambda reader: _with_state(reader.stack.pop(), reader.stack.pop()),
 }
 
 
-def load(data: bytes) -> tuple[Any, set[Global]]:
+def load(data: bytes) -> Pickled:
     """The value in a pickle, and all that it names. Raises ValueError if it is malformed."""
+    reader = _Reader(BytesIO(data), encoding="latin1")
+    reader.names = set()
     try:
         with warnings.catch_warnings(action="ignore"):  # of bad escapes in old text opcodes
-            return _load(data)
-    except LookupError, AttributeError, TypeError, OverflowError, MemoryError:
-        raise ValueError("its pickle is malformed") from None
-    except ValueError as error:
-        raise ValueError(f"its pickle cannot be read ({str(error)[:80]!a})") from None
+            return Pickled(reader.load(), reader.names)
+    except Exception as error:  # the unpickler promises no narrower type
+        raise ValueError(f"its pickle is malformed ({ascii(error)[:80]})") from None
 
 
-def _load(data: bytes) -> tuple[Any, set[Global]]:
-    stack: list[Any] = []
-    marks: list[int] = []
-    memo: dict[int, Any] = {}
-    names = set()
+def _step(opcode: pickletools.OpcodeInfo) -> Callable[[Any], None]:
+    def describe(reader: Any) -> None:
+        if opcode.name not in DESCRIBED:
+            raise ValueError(f"it has the opcode {opcode.name}")
+        value = DESCRIBED[opcode.name](reader)
+        reader.append(value)
 
-    def take(count: int | None) -> list[Any]:
-        start = marks.pop() if count is None else len(stack) - count
-        if not 0 <= start <= len(stack):
-            raise IndexError
-        taken = stack[start:]
-        del stack[start:]
-        return taken
-
-    stream = BytesIO(data)
-    while True:  # as pickletools.genops does, in half the time
-        name, read_argument = OPCODES[stream.read(1)]
-        argument = read_argument and read_argument(stream)
-        if name in PUTS:
-            memo[len(memo) if argument is None else argument] = stack[-1]
-        elif name in LITERALS:
-            stack.append(argument)
-        elif name in GETS:
-            stack.append(memo[argument])
-        elif name == "MARK":
-            marks.append(len(stack))
-        elif name in CONSTANTS:
-            stack.append(CONSTANTS[name])
-        elif name in MAKERS or name == "GLOBAL":
-            if name == "GLOBAL":
-                stack.append(_global(*argument.split(" ", 1)))
-            else:
-                count, make = MAKERS[name]
-                stack.append(make(*take(count)))
-            if isinstance(stack[-1], Global):
-                names.add(stack[-1])
-        elif name in FILLERS:
-            count, holder = FILLERS[name]
-            values = take(count)
-            holder(stack[-1]).extend(values)
-        elif name == "BUILD":
-            [stack[-1].state] = take(1)
-        elif name == "BYTEARRAY8":
-            stack.append(Object(BYTEARRAY, (bytes(argument),)))
-        elif name in ("POP", "POP_MARK"):
-            take(1 if name == "POP" else None)
-        elif name == "STOP":
-            return stack.pop(), names
-        elif name not in ("PROTO", "FRAME"):
-            raise ValueError(f"it has the opcode {name}")
+    return (
+        pickle._Unpickler.dispatch[ord(opcode.code)] if PLAIN.fullmatch(opcode.name) else describe
+    )
 
 
-def _global(module: Any, name: Any) -> Global:
-    if not all(part.isidentifier() for part in (module + "." + name).split(".")):
-        raise ValueError("it has an impossible name")
-    return Global("__builtin__" if module == "builtins" else module, name)  # as protocol 2 has it
+class _Reader(pickle._Unpickler):  # the one in C has no table of opcodes to replace
+    dispatch: ClassVar = {ord(opcode.code): _step(opcode) for opcode in pickletools.opcodes}
+    names: set[Global]
+
+    def find_class(self, module: str, name: str) -> Global:
+        if not all(part.isidentifier() for part in f"{module}.{name}".split(".")):
+            raise ValueError("it has an impossible name")
+        found = Global("__builtin__" if module == "builtins" else module, name)  # as in protocol 2
+        self.names.add(found)
+        return found
+
+    def persistent_load(self, key: Any) -> Persistent:
+        return Persistent(key)
 
 
-def _call(maker: Any, arguments: Any, *, is_new: bool) -> Object:
+def _call(arguments: Any, maker: Any, *, is_new: bool) -> Object:
     if not isinstance(maker, Global | Object) or not isinstance(arguments, tuple):
-        raise TypeError
+        raise TypeError("it has an impossible call")
     return Object(maker, arguments, is_new)
+
+
+def _with_state(state: Any, target: Object) -> Object:
+    target.state = state
+    return target
 
 
 def dump(root: Any, replaced: Callable[[Any], Any]) -> bytes:

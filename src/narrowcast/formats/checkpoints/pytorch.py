@@ -30,7 +30,7 @@ from narrowcast.formats.checkpoints.pickles import Global, Object, Persistent, P
 from narrowcast.numeric.formats import BY_NAME
 from narrowcast.options import Options
 from narrowcast.storage.archive import Scratch, read_members, unpacked, write_members
-from narrowcast.storage.pieces import Converted, Piece, unchanged
+from narrowcast.storage.pieces import Converted, Piece, as_tensor, size_of, unchanged
 from narrowcast.storage.progress import Progress
 from narrowcast.storage.tensor import Extent, Tensor
 from narrowcast.storage.workers import Workspace
@@ -85,18 +85,17 @@ def read(path: Path, options: Options, scratch: Path | None = None) -> Contents:
     if "constants.pkl" in members:
         raise InputError(f"{path}: a TorchScript program; {SAVE_STATE}")
     if members[PICKLE].size > MAX_PICKLE_BYTES:
-        raise InputError(
-            f"{path}: its pickle is past the limit of {MAX_PICKLE_BYTES:,} bytes; "
-            "save its tensors alone"
-        )
+        limit = f"the limit of {MAX_PICKLE_BYTES:,} bytes"
+        raise InputError(f"{path}: its pickle is past {limit}; save its tensors alone")
     # torch.save may be told to leave the checksums at zero.
     checked = [name for name, m in members.items() if m.crc]
     places = unpacked(members, scratch, options.progress, checked)
-    text = _bytes(places[PICKLE])
+    text = as_tensor(places[PICKLE]).raw().tobytes()
     try:
-        pickled = Pickled(*pickles.load(text))
+        pickled = pickles.load(text)
         pickled.records = {n[5:]: place for n, place in places.items() if n.startswith("data/")}
-        pickled.big_endian = "byteorder" in places and _bytes(places["byteorder"], 4) == b"big"
+        order = places.get("byteorder", b"")
+        pickled.big_endian = size_of(order) == 3 and as_tensor(order).raw().tobytes() == b"big"
         tensors = _Reader(path, pickled, scratch, len(text)).tensors()
     except InputError:
         raise
@@ -204,13 +203,11 @@ class _Reader:
         width = format.itemsize if format else OTHER_SIZES.get(type_name)
         if not width or any(flags is not None for flags in rest[2:]):  # negated or conjugated
             return None
-        if self.pickled.big_endian and width > 1 and not format:
+        if (big_endian := self.pickled.big_endian) and width > 1 and not format:
             raise InputError(f"{self.path}: holds big-endian complex numbers; save it again")
         count = record.size // width
-        whole = Extent(record.path, record.offset, count * width, record.owner)
-        storage = Tensor(
-            key, format, (count,), whole, "" if format else type_name, self.pickled.big_endian
-        )
+        whole = replace(record, size=count * width)
+        storage = Tensor(key, format, (count,), whole, "" if format else type_name, big_endian)
         if 0 not in shape and offset + _span(shape, strides) > count:
             raise ValueError(f"tensor {name!r} reaches past the end of its storage")
         self.bytes_left -= math.prod(shape) * width
@@ -220,7 +217,7 @@ class _Reader:
                 f"save {name!r} without expanding it"
             )
         if math.prod(shape) == count and strides == _strides(shape):
-            tensor = Tensor(name, format, shape, whole, storage.type_name, storage.big_endian)
+            tensor = replace(storage, name=name, shape=shape)
         else:
             tensor = replace(self._tensor(storage, width, offset, shape, strides), name=name)
         return View(tensor, call, storage, offset, strides)
@@ -374,9 +371,3 @@ def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     """In C order."""
     sides = [max(side, 1) for side in shape]
     return tuple(math.prod(sides[axis + 1 :]) for axis in range(len(shape)))
-
-
-def _bytes(place: Extent, limit: int = MAX_PICKLE_BYTES) -> bytes:
-    with place.path.open("rb") as file:
-        file.seek(place.offset)
-        return file.read(min(place.size, limit))

@@ -173,24 +173,22 @@ def _weight(
         raise unknown_layout(f"{scales.name!r} has shape {scales.shape} for a weight of {shape}")
     data = Decoded(codes, format, shape, stack, scales, scale_format, block)
     if scale_format is not E8M0 and scale_format.bits == 8:
-        data = _with_global_scale(data, layout, stem, tensors)
+        value = _global_scale(stem + (layout.global_scale or "_global_scale"), tensors)
+        data.factor, data.divisor = (1.0, value) if layout.divides else (value, 1.0)
     weight = Tensor(stem + layout.weight, FLOAT32, shape if codes.shape else (), data)
     if layout.transposed and (rank := len(shape)) > 1:
         return weight.transposed([*range(rank - 2), rank - 1, rank - 2])
     return weight
 
 
-def _with_global_scale(
-    data: Decoded, layout: Layout, stem: str, tensors: Mapping[str, Tensor]
-) -> Decoded:
-    name = stem + (layout.global_scale or "_global_scale")
+def _global_scale(name: str, tensors: Mapping[str, Tensor]) -> float:
     if (tensor := tensors.get(name)) is None:
         raise InputError(f"the global scale {name!r} is missing; give the folder with all shards")
     if tensor.count != 1 or not (tensor.format and tensor.format.is_float):
         raise unknown_layout(f"{name!r} is not one float")
     if not 0 < (value := float(decode_scales(tensor.raw(), tensor.format)[0])) < math.inf:
         raise InputError(f"the global scale {name!r} is {value}; download the checkpoint again")
-    return replace(data, divisor=value) if layout.divides else replace(data, factor=value)
+    return value
 
 
 def _blocks(
