@@ -5,25 +5,33 @@ Exporters also leave Casts from float32 to float32 among them, which the matchin
 
 import math
 from collections.abc import Iterator
-from itertools import product
 from typing import NamedTuple
 
+import numpy as np
 from msgspec import Struct
 
 from narrowcast.ir.graph import Graph, Node, Operation, Role, Value
 from narrowcast.ir.traversal import CARRIERS, SCALING, Through, is_float, makers, upstream
 
-type Polynomial = dict[tuple[int, int], float]  # coefficients, by the powers of two variables
-type Terms = dict[Value, Polynomial]
+type Terms = dict[Value, np.ndarray]  # what each value comes to at the sample points
 
 DEEPEST = 8  # nodes in a row that one polynomial may take
 KEEP_EXTREMES: Through = {Role.MAXIMUM, Role.MINIMUM, Role.MOVE, Operation.MAX_POOL}
 POWERS = {Role.ROOT: 0.5, Role.RECIPROCAL: -1}
-ARITHMETIC = (Role.ADD, *SCALING, Role.POWER)
-GELU: Polynomial = {(1, 0): 0.5, (1, 1): 0.5}  # in x and the result of Erf or Tanh
-GELU_ARGUMENTS: dict[Operation, Polynomial] = {
-    Operation.ERF: {(1, 0): math.sqrt(0.5)},
-    Operation.TANH: {(1, 0): math.sqrt(2 / math.pi), (3, 0): 0.044715 * math.sqrt(2 / math.pi)},
+ARITHMETIC: dict[Role, np.ufunc] = {
+    Role.ADD: np.add,
+    Role.MULTIPLY: np.multiply,
+    Role.DIVIDE: np.divide,
+    Role.POWER: np.power,
+}
+# Exporters spell a GELU's polynomials in many ways, so they are compared by their values. These
+# are sample points for x, and for the result of the Erf or Tanh.
+X = np.array([0.01, -0.3, 0.7, -1.1, 2.3, -4.7, 13, -41])
+GATE = np.array([0.9, -0.2, 0.4, 0.1, -0.6, 0.7, -0.4, 0.3])
+GELU = X * (1 + GATE) / 2
+GELU_ARGUMENTS = {
+    Operation.ERF: X / math.sqrt(2),
+    Operation.TANH: math.sqrt(2 / math.pi) * (X + 0.044715 * X**3),
 }
 
 
@@ -177,9 +185,9 @@ class Gelu(NamedTuple):
 def gelus(graph: Graph) -> Iterator[Gelu]:
     for node, x, terms in _gelu_arguments(graph):
         value = node.outputs[0]
-        terms[value] = {(0, 1): 1}
-        while (step := sole_reader(value, *ARITHMETIC)) and _expand(step.outputs[0], terms):
-            if _close(terms[value := step.outputs[0]], GELU):
+        terms[value] = GATE
+        while value in terms and (step := sole_reader(value, *ARITHMETIC)):
+            if _comes_to(value := step.outputs[0], terms, GELU):
                 inner = [v for v in terms if v is not value and uncast(v) is not x]
                 if _read_only_by(inner, nodes := makers((*inner, value))):
                     yield Gelu(x, value, node.operation is Operation.TANH, nodes)
@@ -203,55 +211,35 @@ def _read_only_by(values: list[Value], nodes: list[Node]) -> bool:
 
 def _gelu_arguments(graph: Graph) -> Iterator[tuple[Node, Value, Terms]]:
     """Each Erf or Tanh that reads a GELU's polynomial of some x, with the terms on the way."""
-    for node in (node for node in graph.nodes if node.operation in GELU_ARGUMENTS and node.data):
+    for node in (node for node in graph.nodes_of(*GELU_ARGUMENTS) if node.data):
         x = argument = node.data[0]
         for _ in range(DEEPEST):
             if not (x.node and x.node.is_a(*ARITHMETIC)):
                 break
             x = uncast(next((v for v in x.node.data if scalar(v) is None), x))
-            terms: Terms = {x: {(1, 0): 1}}
-            if _close(_expand(argument, terms) or {}, GELU_ARGUMENTS[node.operation]):
+            terms: Terms = {x: X}
+            if _comes_to(argument, terms, GELU_ARGUMENTS[node.operation]):
                 yield node, x, terms
                 break
 
 
-def _expand(value: Value, terms: Terms, depth: int = DEEPEST) -> Polynomial | None:
+def _comes_to(value: Value, terms: Terms, wanted: np.ndarray) -> bool:
+    with np.errstate(all="ignore"):
+        found = _evaluate(value, terms)
+    return found is not None and np.allclose(found, wanted, rtol=1e-5, atol=0)
+
+
+def _evaluate(value: Value, terms: Terms, depth: int = DEEPEST) -> np.ndarray | None:
     """The value as a polynomial of the known terms, to which it is added unless it is constant."""
     if value in terms:
         return terms[value]
     if (number := scalar(value)) is not None:
-        return {(0, 0): number}
-    node = value.node
+        return np.array(number)
+    node, found = value.node, None
     if node and is_idle_cast(node):
-        found = _expand(node.data[0], terms, depth)
-    elif node and depth and node.is_a(*ARITHMETIC) and len(node.data) == 2:
-        first, second = (_expand(operand, terms, depth - 1) for operand in node.data)
-        found = first and second and _combined(node.role, first, second)
-    else:
-        return None
-    return terms.setdefault(value, found) if found else None
-
-
-def _combined(role: Role, first: Polynomial, second: Polynomial) -> Polynomial | None:
-    number = second.get((0, 0)) if len(second) == 1 else None
-    if role is Role.ADD:
-        return {key: first.get(key, 0) + second.get(key, 0) for key in first | second}
-    if role is Role.MULTIPLY:
-        return _times(first, second)
-    if role is Role.DIVIDE:
-        return _times(first, {(0, 0): 1 / number}) if number else None
-    if number in (2, 3):
-        return _times(first, first if number == 2 else _times(first, first))
-    return None
-
-
-def _times(first: Polynomial, second: Polynomial) -> Polynomial:
-    result: Polynomial = {}
-    for ((i, j), a), ((k, m), b) in product(first.items(), second.items()):
-        result[i + k, j + m] = result.get((i + k, j + m), 0) + a * b
-    return result
-
-
-def _close(found: Polynomial, wanted: Polynomial) -> bool:
-    same = found.keys() == wanted.keys()
-    return same and all(math.isclose(found[key], wanted[key], rel_tol=1e-5) for key in wanted)
+        found = _evaluate(node.data[0], terms, depth)
+    elif node and depth and node.role in ARITHMETIC and len(node.data) == 2:
+        a, b = (_evaluate(operand, terms, depth - 1) for operand in node.data)
+        if a is not None and b is not None and (b.ndim == 0 or node.is_a(Role.ADD, Role.MULTIPLY)):
+            found = ARITHMETIC[node.role](a, b)
+    return None if found is None else terms.setdefault(value, found)

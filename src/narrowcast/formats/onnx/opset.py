@@ -40,36 +40,29 @@ def upgraded(model: OnnxModel, policy: Policy) -> tuple[OnnxModel, list[str]]:
     # A plan that converts an operator was made at that operator's opset, whatever its device.
     planned = {d.op for d in policy.overrides.plan or () if d.op and d.after == BFLOAT16.name}
     reached = max((_first_opset(op, current) for op in planned), default=current)
-    notes, cause = [], ""
-    for opset in sorted(needed, reverse=True):
-        try:
-            result = raised(model, opset, CPU if opset <= reached else device)
-        except ValueError as error:
-            if isinstance(error, InputError):
-                raise
-            cause = str(error)
-            notes.append(f"Some operators need opset {opset} for bfloat16, but {cause}.")
-        else:
-            return result, [f"The opset went from {current} to {opset}, for bfloat16.", *notes]
+    devices = {opset: CPU if opset <= reached else device for opset in needed}
+    result, opset, causes = highest(model, devices)
+    notes = [f"Some operators need opset {n} for bfloat16, but {why}." for n, why in causes.items()]
+    if opset:
+        return result, [f"The opset went from {current} to {opset}, for bfloat16.", *notes]
     if current < STEPS[0]:
-        cause = f"bfloat16 needs opset {STEPS[0]}, but {cause}"
+        cause = f"bfloat16 needs opset {STEPS[0]}, but {causes[min(causes)]}"
         raise InputError(f"{model.name}: {cause}; export it at that opset, or use float16")
     return model, notes
 
 
-def raised(model: OnnxModel, opset: int, device: Device = CPU) -> OnnxModel:
-    """A copy at a higher opset, with the same names for its values.
-
-    Raises ValueError with the cause if that would change its meaning, or cost it a kernel.
-    """
-    current = opsets(model.proto).get("", opset)
-    _refuse_losses({node.op_type for node in _standard_nodes(model)}, current, opset, device)
-    try:
-        return _converted(model, current, opset)
-    except (version_converter.ConvertError, *ONNX_ERRORS) as error:
-        if isinstance(error, InputError):
+def highest(model: OnnxModel, wanted: dict[int, Device]) -> tuple[OnnxModel, int, dict[int, str]]:
+    """The model at the highest of these opsets that it and the device can take, that opset or
+    else zero, and what stood in the way of each higher one."""
+    causes: dict[int, str] = {}
+    for opset in sorted(wanted, reverse=True):
+        try:
+            return raised(model, opset, wanted[opset]), opset, causes
+        except InputError:
             raise
-        raise ValueError(" ".join(str(error).split())[-200:]) from error
+        except (version_converter.ConvertError, *ONNX_ERRORS) as error:
+            causes[opset] = " ".join(str(error).split())[-200:]
+    return model, 0, causes
 
 
 def _standard_nodes(model: OnnxModel) -> list[NodeProto]:
@@ -98,8 +91,13 @@ def _has_kernel(device: Device, op: str, opset: int) -> bool:
     return known is not None and device.has_kernel(*known.schema)
 
 
-def _converted(model: OnnxModel, current: int, opset: int) -> OnnxModel:
-    result = model.copy()
+def raised(model: OnnxModel, opset: int, device: Device = CPU) -> OnnxModel:
+    """A copy at a higher opset, with the same names for its values.
+
+    Raises ValueError with the cause if that would change its meaning, or cost it a kernel.
+    """
+    result, current = model.copy(), opsets(model.proto).get("", opset)
+    _refuse_losses({node.op_type for node in _standard_nodes(model)}, current, opset, device)
     proto = result.proto
     if proto.functions:  # the converter does not look into them
         functions.spell_out_defaults(result)

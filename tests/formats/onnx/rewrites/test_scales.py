@@ -5,7 +5,7 @@ import pytest
 from support.onnx_models import build, normal
 from support.rewrites import assert_same, kinds, measured, ops, pins, rewrites_of, rewritten
 
-from narrowcast.formats.onnx.rewrites import linearity
+from narrowcast.formats.onnx.rewrites import scales
 from narrowcast.reasons import Why
 from narrowcast.results import Rewrite
 
@@ -56,7 +56,7 @@ def inputs(seed):
 @pytest.mark.parametrize("most_folded", [32, 1024], ids=["vectors fold", "matrices fold too"])
 @pytest.mark.parametrize("name", MODELS)
 def test_scaling_changes_no_result_and_makes_everything_fit(name, most_folded, monkeypatch):
-    monkeypatch.setattr(linearity, "MOST_FOLDED", most_folded)
+    monkeypatch.setattr(scales, "MOST_FOLDED", most_folded)
     model = model_of(MODELS[name])
     after, result = rewritten(model, inputs(0))
     factors = {rewrite.figure for rewrite in result.rewrites if rewrite.kind == "scale"}
@@ -75,7 +75,7 @@ def test_scaling_changes_no_result_and_makes_everything_fit(name, most_folded, m
 
 
 def test_the_factor_folds_into_a_gain_where_it_can(monkeypatch):
-    monkeypatch.setattr(linearity, "MOST_FOLDED", 32)
+    monkeypatch.setattr(scales, "MOST_FOLDED", 32)
     after, result = rewritten(model_of(stream(fused, RELU)), inputs(0))
     assert {"a", "u", "p", "o"} <= {rewrite.subject for rewrite in result.rewrites}
     assert ops(after).count("Mul") == 1  # on the stream, where it grows large

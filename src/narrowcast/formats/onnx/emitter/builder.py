@@ -8,6 +8,7 @@ from onnx import NodeProto, helper, numpy_helper
 
 from narrowcast.formats.onnx.emitter.editor import Editor
 from narrowcast.formats.onnx.importer.scopes import Place
+from narrowcast.ir.graph import Value
 
 type Operand = str | float | np.ndarray  # a value's name, or a constant; a float is a float32
 
@@ -26,7 +27,7 @@ class Builder:
         self.editor, self.place, self.stem = editor, place, stem
         self.opset = editor.opsets[place.body]
 
-    def add(self, op: str, *operands: Operand, **attributes: Any) -> str:
+    def add(self, op: str, *operands: Value | Operand, **attributes: Any) -> str:
         """Add a node, and return the name of its result. An attribute of None is left out."""
         signature = op, *map(_identity, operands), repr(attributes)
         if not (name := self._added(signature)):
@@ -35,7 +36,7 @@ class Builder:
             self.insert(helper.make_node(op, inputs, [name], label, **attributes), signature)
         return name
 
-    def replace(self, op: str, *operands: Operand, **attributes: Any) -> None:
+    def replace(self, op: str, *operands: Value | Operand, **attributes: Any) -> None:
         """Put a node in the place of the one at `place`. It takes over its name and its result."""
         inputs, old = self.names(operands), self.editor.node(self.place)
         self.editor.remove(self.place)
@@ -50,8 +51,9 @@ class Builder:
         self.insert(helper.make_node("Constant", [], [name], value=tensor), _identity(values))
         return name
 
-    def names(self, operands: Sequence[Operand]) -> list[str]:
-        return [item if isinstance(item, str) else self.constant(item) for item in operands]
+    def names(self, operands: Sequence[Value | Operand]) -> list[str]:
+        named = map(name_of, operands)
+        return [item if isinstance(item, str) else self.constant(item) for item in named]
 
     def fresh(self, suffix: str) -> str:
         return self.editor.fresh(self.place.body, f"{self.stem}/{suffix}")
@@ -91,7 +93,11 @@ class Builder:
         return self.add("Clip", x, low, high)
 
 
-def _identity(operand: Operand) -> object:
+def name_of[T](operand: Value | T) -> str | T:
+    return operand.name if isinstance(operand, Value) else operand
+
+
+def _identity(operand: Value | Operand) -> object:
     if isinstance(operand, np.ndarray):
         return operand.shape, operand.dtype, operand.tobytes()
-    return operand
+    return name_of(operand)

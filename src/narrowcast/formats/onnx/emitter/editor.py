@@ -9,11 +9,10 @@ from narrowcast.formats.onnx.files.model import (
     OnnxModel,
     bodies,
     body_opsets,
-    input_names,
+    defined_names,
     nested,
     opsets,
     roots,
-    stored_names,
 )
 from narrowcast.formats.onnx.importer.scopes import BOUNDARY, Description, Place
 from narrowcast.ir.graph import Value
@@ -34,13 +33,10 @@ class Editor:
         self.added: dict[tuple[int, object], tuple[int, str]] = {}
         self._taken: dict[int, dict[str, int]] = defaultdict(dict)
         for root_index, body in zip(self._roots, self.bodies, strict=True):
-            names = [*input_names(body), *stored_names(body)]
-            names += [name for node in body.node for name in (node.name, *node.output)]
+            names = defined_names(body).union(node.name for node in body.node)
             self._taken[root_index].update(dict.fromkeys(names, 0))
         # By body. Slot 2p is just before node p, and slot 2p - 1 just after the node before it.
-        self._inserted: dict[int, dict[int, list[NodeProto]]] = defaultdict(
-            lambda: defaultdict(list)
-        )
+        self._inserted: dict[int, dict[int, list[NodeProto]]] = defaultdict(dict)
         self._removed: set[tuple[int, int]] = set()
         # After `finish`: where each node of the main graph now starts, with what was put before it.
         self.starts: list[int] = list(range(len(self.bodies[0].node)))
@@ -59,10 +55,10 @@ class Editor:
 
     def insert(self, body: int, position: int, nodes: Iterable[NodeProto]) -> None:
         """Add nodes before the node at `position`."""
-        self._inserted[body][2 * position] += nodes
+        self._inserted[body].setdefault(2 * position, []).extend(nodes)
 
     def insert_behind(self, body: int, position: int, nodes: Iterable[NodeProto]) -> None:
-        self._inserted[body][2 * position + 1] += nodes
+        self._inserted[body].setdefault(2 * position + 1, []).extend(nodes)
 
     def insert_after(self, value: Value, nodes: Iterable[NodeProto]) -> None:
         """Add nodes where the value exists. For a weight that is as late as possible."""

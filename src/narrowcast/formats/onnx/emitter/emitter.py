@@ -16,6 +16,7 @@ from narrowcast.formats.onnx.files.model import (
     INLINE_BYTES,
     OnnxModel,
     cast_node,
+    drop,
     stored_tensors,
 )
 from narrowcast.formats.onnx.importer.inference import tensor_type
@@ -117,9 +118,7 @@ class Emitter:
 
     def _retype_body(self, index: int, changed: dict[str, Value]) -> None:
         body, gone = self.editor.bodies[index], self._gone.get(index, ())
-        for position in reversed(range(len(body.value_info) if gone else 0)):
-            if body.value_info[position].name in gone:
-                del body.value_info[position]
+        drop(body.value_info, lambda declared: declared.name in gone)
         for declared in (*body.value_info, *(body.input if isinstance(body, GraphProto) else ())):
             if value := changed.get(declared.name):
                 _declare(declared, self.produced(value).carrier)

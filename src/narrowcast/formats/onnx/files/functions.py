@@ -62,10 +62,8 @@ def _refuse_explosion(model: OnnxModel, functions: dict[Key, FunctionProto]) -> 
             if key not in known and depth < MAX_CALL_DEPTH:
                 known[key] = extent(functions[key], depth + 1)
             if key not in known or depth + known[key][1] >= MAX_CALL_DEPTH:
-                cause = f"call themselves, or nest more than {MAX_CALL_DEPTH} deep"
-                raise InputError(
-                    f"{model.name}: its functions {cause}; export it without functions"
-                )
+                cause = f"its functions call themselves, or nest more than {MAX_CALL_DEPTH} deep"
+                raise InputError(f"{model.name}: {cause}; export it without functions")
             nodes, levels = nodes + known[key][0], max(levels, known[key][1] + 1)
         return nodes, levels
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, MutableSequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -45,6 +45,9 @@ class OnnxModel(Struct):
     def name(self) -> str:
         return str(self.files[0]) if self.files else "the model"
 
+    def malformed(self, cause: str) -> InputError:
+        return InputError(f"{self.name}: {cause}; export the model again")
+
     def copy(self) -> OnnxModel:
         proto = ModelProto()
         proto.CopyFrom(self.proto)
@@ -70,12 +73,6 @@ class OnnxModel(Struct):
             if (payload := self.payload(tensor)) is not None:
                 yield tensor, payload
 
-    def fill(self) -> ModelProto:
-        """Put every payload into the skeleton, which is then the whole model."""
-        for tensor, payload in self.placeholders():
-            inline(tensor, payload)
-        return self.proto
-
     def tensor(self, proto: TensorProto, name: str) -> Tensor:
         format, shape = FORMATS.get(proto.data_type), tuple(proto.dims)
         data = self.payload(proto)
@@ -83,13 +80,10 @@ class OnnxModel(Struct):
             data = proto.raw_data or (self._typed_data(proto, name) if format else b"")
         if isinstance(data, Converted | Tensor | Reserved):
             data = as_buffer(data)
-        if min(shape, default=0) < 0 or (
-            format and math.prod(shape) * format.itemsize != size_of(data)
-        ):
-            raise InputError(
-                f"{self.name}: tensor {name!r} has {size_of(data)} bytes, which does not suit "
-                f"its shape {list(shape)}; export the model again"
-            )
+        size = size_of(data)
+        if min(shape, default=0) < 0 or (format and math.prod(shape) * format.itemsize != size):
+            cause = f"tensor {name!r} has {size} bytes, which does not suit its shape {list(shape)}"
+            raise self.malformed(cause)
         return Tensor(
             name, format, shape, data, "" if format else TYPE_NAMES.get(proto.data_type, "?")
         )
@@ -104,7 +98,7 @@ class OnnxModel(Struct):
             return numpy_helper.to_array(proto).tobytes()
         except (ValueError, TypeError, OverflowError) as error:
             cause = f"tensor {name!r} has values that do not suit its type and shape"
-            raise InputError(f"{self.name}: {cause}; export the model again") from error
+            raise self.malformed(cause) from error
 
 
 def as_buffer(piece: Piece) -> memoryview:
@@ -138,9 +132,8 @@ def nested(body: Body) -> Iterator[Body]:
     """The body, then every graph inside it, parents first."""
     yield body
     for node in body.node:
-        if node.attribute:
-            for graph in subgraphs(node):
-                yield from nested(graph)
+        for graph in subgraphs(node):
+            yield from nested(graph)
 
 
 def roots(proto: ModelProto) -> list[Body]:
@@ -198,6 +191,17 @@ def stored_names(body: Body) -> list[str]:
     return [tensor.name for tensor in stored_tensors(body)]
 
 
+def defined_names(body: Body) -> set[str]:
+    return {*input_names(body), *stored_names(body)}.union(*(node.output for node in body.node))
+
+
+def drop[T](entries: MutableSequence[T], unwanted: Callable[[T], bool]) -> None:
+    """Remove entries from a repeated field, last first. Refilling it would copy the others."""
+    for index in reversed(range(len(entries))):
+        if unwanted(entries[index]):
+            del entries[index]
+
+
 def domain_of(node: NodeProto) -> str:
     return "" if node.domain == "ai.onnx" else node.domain
 
@@ -216,9 +220,8 @@ def body_opsets(proto: ModelProto) -> list[int]:
 
 
 def set_attributes(node: NodeProto, **values: float | str) -> None:
-    others = [attribute for attribute in node.attribute if attribute.name not in values]
-    del node.attribute[:]
-    node.attribute.extend([*others, *(helper.make_attribute(*pair) for pair in values.items())])
+    drop(node.attribute, lambda attribute: attribute.name in values)
+    node.attribute.extend(helper.make_attribute(*pair) for pair in values.items())
 
 
 def cast_node(source: str, result: str, target: Format, name: str = "") -> NodeProto:

@@ -91,8 +91,7 @@ def _refuse_overlaps(model: OnnxModel, places: dict[str, Extent]) -> None:
     )
     for first, second in pairwise(spans):
         if first[0] == second[0] and second[1] < first[2] and first[:3] != second[:3]:
-            cause = f"the data of {first[3]!r} and {second[3]!r} overlap"
-            raise InputError(f"{model.name}: {cause}; export the model again")
+            raise model.malformed(f"the data of {first[3]!r} and {second[3]!r} overlap")
 
 
 def _external(model: OnnxModel, name: str, tensor: TensorProto, known: dict[str, Extent]) -> Extent:
@@ -108,9 +107,7 @@ def _external(model: OnnxModel, name: str, tensor: TensorProto, known: dict[str,
     file = known[location]
     numbers = [str(entries.get(key) or 0).strip() for key in ("offset", "length")]
     if not all(number.isdecimal() and len(number) < 20 for number in numbers):
-        raise InputError(
-            f"{source}: tensor {name!r} has a malformed place in {location!r}; export it again"
-        )
+        raise model.malformed(f"tensor {name!r} has a malformed place in {location!r}")
     offset, size = map(int, numbers)
     if not size:
         format = FORMATS.get(tensor.data_type)

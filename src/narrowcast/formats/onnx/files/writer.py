@@ -9,7 +9,7 @@ from pathlib import Path
 from onnx import ModelProto, TensorProto
 
 from narrowcast.formats.onnx.files import wire
-from narrowcast.formats.onnx.files.model import MARKER, OnnxModel
+from narrowcast.formats.onnx.files.model import MARKER, OnnxModel, inline
 from narrowcast.options import Options
 from narrowcast.storage import stream
 from narrowcast.storage.output import staged
@@ -46,7 +46,10 @@ def size(model: OnnxModel) -> int:
 
 def to_proto(model: OnnxModel) -> ModelProto:
     """The whole model in memory."""
-    return model.copy().fill()
+    model = model.copy()
+    for tensor, payload in model.placeholders():
+        inline(tensor, payload)
+    return model.proto
 
 
 def _inline_pieces(model: OnnxModel) -> list[Piece]:

@@ -60,12 +60,9 @@ class _Describer:
         self.functions = {key_of(function): function for function in model.proto.functions}
         versions = opsets(model.proto)
         if versions.get("", OLDEST_OPSET) < OLDEST_OPSET or not versions:
-            advice = "upgrade it with onnx.version_converter"
-            raise InputError(
-                f"{model.name}: its opset is missing or below {OLDEST_OPSET}; {advice}"
-            )
-        main = self.bodies[0]
-        self._main(Scope(self.description, 0, main, self.kinds[0], versions))
+            cause = f"its opset is missing or below {OLDEST_OPSET}"
+            raise InputError(f"{model.name}: {cause}; upgrade it with onnx.version_converter")
+        self._main(Scope(self.description, 0, self.bodies[0], self.kinds[0], versions))
         self._pin_what_cannot_be_cast(versions.get("", 13))
 
     def _main(self, scope: Scope) -> None:
@@ -78,7 +75,7 @@ class _Describer:
         ports: dict[Value, TypeVariable | None] = {}
         for slot, value in enumerate(self._nodes(scope)):
             if value is None:
-                raise scope.malformed("an output has no name")
+                raise self.description.model.malformed("an output has no name")
             port = self.graph.add_output(value)
             scope.connect(port, slot, BOUNDARY)
             # One name has one type: that of an input which is passed on, or of a repeated output.
@@ -130,8 +127,9 @@ class _Describer:
         scope.position = len(scope.body.node)
         if isinstance(scope.body, GraphProto):
             for note in scope.body.quantization_annotation:
-                named = (scope.find(entry.value) for entry in note.quant_parameter_tensor_names)
-                self.graph.scales += filter(None, named)
+                for name in (entry.value for entry in note.quant_parameter_tensor_names):
+                    if (owner := scope.owner(name)) and (value := owner.names[name]):
+                        self.graph.scales.append(value)
         return [scope.lookup(name) for name in output_names(scope.body)]
 
     def _node(self, scope: Scope, proto: NodeProto) -> None:
@@ -139,11 +137,11 @@ class _Describer:
         if (domain, op) == ("", "Constant") and proto.output and describe_constant(scope, proto):
             return
         label = f"{scope.prefix}{proto.name or next(filter(None, proto.output), op)}"
-        if self.functions and (function := self.functions.get(key_of(proto))):
+        if function := self.functions.get(key_of(proto)):
             self._call(scope, proto, function, label)
             return
         known = signature(domain, op, scope.opsets.get(domain, 0))
-        inner = subgraphs(proto) if len(self.bodies) > 1 else []
+        inner = subgraphs(proto)
         if known and not domain and inner and self._control_flow(scope, proto, known, label):
             return
         for graph in inner:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from onnx import GraphProto, TypeProto, checker, defs, shape_inference
 
-from narrowcast.formats.onnx.files.model import Body, OnnxModel, bodies
+from narrowcast.formats.onnx.files.model import Body, OnnxModel, bodies, domain_of, drop
 
 ONNX_ERRORS = (shape_inference.InferenceError, checker.ValidationError, ValueError, RuntimeError)
 # Bodies times nodes. ONNX copies all that it knows for each subgraph, which takes quadratic time.
@@ -51,24 +51,16 @@ def kind_of(declared: TypeProto) -> ValueType:
 def infer(model: OnnxModel, originals: list[Body]) -> list[dict[str, ValueType]]:
     """What is known of the values in each of the model's bodies. Wrong declarations are mended."""
     blank = model.copy().proto
-    flat = len(originals) == 1  # spares the search for subgraphs
-    for body in (parts := [blank.graph] if flat else bodies(blank)):
-        # Only a declaration can tell what comes out of an operator that ONNX does not know.
-        foreign = {o for n in body.node if not _is_known(n.op_type, n.domain) for o in n.output}
-        for index in reversed(range(len(body.value_info))):
-            if body.value_info[index].name not in foreign:
-                del body.value_info[index]
-        for output in body.output if isinstance(body, GraphProto) else ():
-            if output.name not in foreign and (tensor := tensor_type(output.type)):
-                tensor.ClearField("shape")
+    for body in (parts := bodies(blank)):
+        _forget_declarations(body)
     # Without inference, the schemas alone give the types that matter.
     if len(parts) * sum(len(body.node) for body in parts) <= MOST_COPYING:
         with suppress(*ONNX_ERRORS):
             blank = shape_inference.infer_shapes(blank)
     found = []
-    for body, inferred in zip(originals, [blank.graph] if flat else bodies(blank), strict=True):
+    for body, inferred in zip(originals, bodies(blank), strict=True):
         ends = (*inferred.output, *inferred.input) if isinstance(inferred, GraphProto) else ()
-        kinds = {value.name: _shared_kind(value.type) for value in (*inferred.value_info, *ends)}
+        kinds = {v.name: _parsed(v.type.SerializeToString()) for v in (*inferred.value_info, *ends)}
         for value in body.value_info:
             if value.name in kinds:
                 _mend(value.type, kinds[value.name])
@@ -76,18 +68,18 @@ def infer(model: OnnxModel, originals: list[Body]) -> list[dict[str, ValueType]]
     return found
 
 
+def _forget_declarations(body: Body) -> None:
+    """All but those of what comes out of an operator that ONNX does not know."""
+    foreign = {o for n in body.node if not defs.has(n.op_type, domain_of(n)) for o in n.output}
+    drop(body.value_info, lambda declared: declared.name not in foreign)
+    for output in body.output if isinstance(body, GraphProto) else ():
+        if output.name not in foreign and (tensor := tensor_type(output.type)):
+            tensor.ClearField("shape")
+
+
 @lru_cache(1024)
-def _is_known(op: str, domain: str) -> bool:
-    return defs.has(op, "" if domain == "ai.onnx" else domain)
-
-
-def _shared_kind(declared: TypeProto) -> ValueType:
+def _parsed(declared: bytes) -> ValueType:
     """Most values share their type with many others, and bytes compare faster than they parse."""
-    return _parsed_kind(declared.SerializeToString())
-
-
-@lru_cache(1024)
-def _parsed_kind(declared: bytes) -> ValueType:
     return kind_of(TypeProto.FromString(declared))
 
 

@@ -86,9 +86,9 @@ class NodeDescriber:
         self.node.terms = terms(self.node, self.attributes, self.signature.schema.version)
         self.node.opaque = self.node.op in operators.BIT_EXACT or bool(self.untied & HALF_CODES)
         self.node.schema = self.signature.schema
-        if self.attributes:
-            texts = (attribute.s for attribute in self.attributes.values())
-            self.node.modes = tuple([text.decode(errors="replace") for text in texts if text])
+        self.node.modes = tuple(
+            a.s.decode(errors="replace") for a in self.attributes.values() if a.s
+        )
         if self.node.op == "Transpose" and "perm" in self.attributes:
             self.node.permutation = tuple(self.attributes["perm"].ints)
         if self.node.variables:
@@ -113,7 +113,8 @@ class NodeDescriber:
             formal, variable = self.signature.input(slot), None
             if not codes[value]:
                 self._learn_type(value, formal, values)
-            if slot or node.op not in operators.INDIFFERENT or not self._takes_any(formal, value):
+            indifferent = slot == 0 and node.op in operators.INDIFFERENT
+            if not indifferent or (value.variable and not formal.allows(value.variable.target)):
                 # Kernels want a mask in the type of the data.
                 data = formal.use is Use.DATA or formal.use is Use.MASK
                 key = formal.variable or f"input {slot}"
@@ -127,9 +128,6 @@ class NodeDescriber:
                 tensor = Tensor(name, FLOAT32, (), np.float32(self.attributes[name].f).tobytes())
                 self.scope.graph.stored.append(value := Value(name, FLOAT32, tensor=tensor))
                 self.node.read(value, None)
-
-    def _takes_any(self, formal: Formal, value: Value) -> bool:
-        return value.variable is None or formal.allows(value.variable.target)
 
     def _learn_type(self, value: Value, formal: Formal, operands: list[Value | None]) -> None:
         """What an unknown operator made has the type that its reader demands."""
@@ -207,16 +205,10 @@ class NodeDescriber:
         node = self.node
         codes = ((key, parameter.kind.code) for key, parameter in self.parameters.items())
         node.binding = tuple([(key, FORMATS[code]) for key, code in codes if code in FORMATS])
-        live = [
-            (parameter, parameter.variable)
-            for parameter in self.parameters.values()
-            if parameter.variable
-        ]
+        live = [(p, p.variable) for p in self.parameters.values() if p.variable]
         for parameter, variable in live:
             variable.only_type = self._has_one_type(parameter, variable)
             variable.pin = self._limit(parameter, variable)
-        if len(live) == 1:
-            return
         # Mixed types are legal in some operators, but few runtimes have kernels for them.
         leaders: dict[Format, TypeVariable] = {}
         for parameter, variable in live:

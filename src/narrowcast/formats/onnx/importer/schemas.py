@@ -24,7 +24,7 @@ class Formal(Struct, frozen=True, eq=False, dict=True):
 
     def allows(self, format: Format, container: bool = False) -> bool:
         """`container`: as the elements of a sequence, an optional or a map."""
-        plain = type_string(format)
+        plain = f"tensor({TYPE_NAMES[CODES[format]]})"
         return any(plain in t != plain for t in self.types) if container else plain in self.types
 
     @cached_property
@@ -46,22 +46,12 @@ class Signature(Struct, frozen=True):
 
 
 @cache
-def type_string(format: Format) -> str:
-    return f"tensor({TYPE_NAMES[CODES[format]]})"
-
-
-@cache
 def signature(domain: str, op: str, opset: int) -> Signature | None:
     """None for an operator that nobody knows, and in an opset that is newer than the schemas."""
-    if not 0 < opset <= OPEN_END:
+    if not 0 < opset <= (OPEN_END if domain else defs.onnx_opset_version()):
         return None
     if defs.has(op, opset, domain):
-        known = domain or opset <= defs.onnx_opset_version()
-        return (
-            _signature(defs.get_schema(op, opset, domain), "type_str", "is_homogeneous")
-            if known
-            else None
-        )
+        return _signature(defs.get_schema(op, opset, domain), "type_str", "is_homogeneous")
     versions = [s for s in _contrib_schemas()[domain, op] if s.since_version <= opset]
     if not versions:
         return None

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from msgspec import Struct
 from onnx import AttributeProto, NodeProto, TensorProto
 
-from narrowcast.errors import InputError
 from narrowcast.formats.onnx.files.model import FORMATS, Body, OnnxModel
 from narrowcast.formats.onnx.importer.inference import ValueType
 from narrowcast.ir.graph import Graph, Node, Port, TypeVariable, Value
@@ -58,9 +57,6 @@ class Scope(Struct):
     def graph(self) -> Graph:
         return self.description.graph
 
-    def malformed(self, cause: str) -> InputError:
-        return InputError(f"{self.description.model.name}: {cause}; export the model again")
-
     def attributes(self, node: NodeProto) -> dict[str, AttributeProto]:
         found = {}
         for attribute in node.attribute:
@@ -72,22 +68,16 @@ class Scope(Struct):
                 resolved.name = attribute.name
         return found
 
-    def _owner(self, name: str) -> Scope | None:
-        scope: Scope | None = self
-        while scope and name not in scope.names:
-            scope = scope.parent
-        return scope
-
-    def find(self, name: str) -> Value | None:
-        owner = self._owner(name)
-        return owner.names[name] if owner else None
+    def owner(self, name: str) -> Scope | None:
+        """This scope or the nearest one around it, whichever defines the name."""
+        return self if name in self.names else self.parent and self.parent.owner(name)
 
     def lookup(self, name: str) -> Value | None:
         """The value that a node reads. None if the input is left out."""
         if not name:
             return None
-        if (owner := self if name in self.names else self._owner(name)) is None:
-            raise self.malformed(f"{name!r} is read, but nothing makes it")
+        if (owner := self.owner(name)) is None:
+            raise self.description.model.malformed(f"{name!r} is read, but nothing makes it")
         value = owner.names[name]
         if value and value.node is None:
             self.description.first_read.setdefault(value, owner.position)
@@ -96,7 +86,7 @@ class Scope(Struct):
     def define(self, name: str, slot: int, kind: ValueType, like: Value | None = None) -> Value:
         """A new value at the current position. Its size is guessed from `like` if need be."""
         if name in self.names:
-            raise self.malformed(f"{name!r} is made twice")
+            raise self.description.model.malformed(f"{name!r} is made twice")
         size = like.size if like else USUAL_SIZE
         if kind.shape is not None:
             size = math.prod([USUAL_AXIS if axis is None else axis for axis in kind.shape])

@@ -1,11 +1,12 @@
 """Changes to a float32 graph that leave its function as it is, and make 16 bits safe or cheap."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from narrowcast.devices import DEVICES
 from narrowcast.errors import InputError
 from narrowcast.formats.onnx.importer.scopes import Description
-from narrowcast.formats.onnx.rewrites import contractions, masks, norms, operators, scales, shapes
+from narrowcast.formats.onnx.rewrites import contractions, masks, operators, scales, shapes
 from narrowcast.formats.onnx.rewrites.draft import Draft
 from narrowcast.ir.graph import Graph
 from narrowcast.numeric.formats import FLOAT32, HALVES
@@ -16,7 +17,7 @@ from narrowcast.verify.outcome import Variant
 # The rewrites of one stage change different nodes. The next stage sees what they made.
 STAGES: tuple[tuple[Callable[[Draft], None], ...], ...] = (
     (scales.scale,),
-    (operators.fuse, norms.replay_rescaling, masks.bring_into_range),
+    (operators.fuse, operators.replay_rescaling, masks.bring_into_range),
     (shapes.simplify,),
     (contractions.split,),
 )
@@ -55,8 +56,6 @@ def _variant(draft: Draft, notes: list[str], described: dict[Graph, Description]
         contractions.split(changed := draft.next_round(draft.description), parts)
         return _variant(changed.finish(), notes, described)
 
-    def parts() -> Mapping[str, int]:
-        return contractions.possible_parts(draft)
-
+    parts = partial(contractions.possible_parts, draft)
     described[draft.graph] = draft.description
     return Variant(draft.graph, draft.ranges, tuple(draft.rewrites), notes, parts, split)

@@ -13,14 +13,14 @@ from onnx import NodeProto, helper
 
 from narrowcast.devices import DEVICES
 from narrowcast.errors import InputError
-from narrowcast.formats.onnx.emitter.builder import Builder, Operand
+from narrowcast.formats.onnx.emitter.builder import Builder, Operand, name_of
 from narrowcast.formats.onnx.emitter.editor import Editor
 from narrowcast.formats.onnx.files.model import bodies, body_opsets, roots
 from narrowcast.formats.onnx.files.tidying import prune
 from narrowcast.formats.onnx.importer.graphs import describe
 from narrowcast.formats.onnx.importer.scopes import BOUNDARY, Description
 from narrowcast.ir.graph import Node, Port, TypeVariable, Value
-from narrowcast.ir.traversal import MIXERS, downstream, is_float, is_plain
+from narrowcast.ir.traversal import MIXERS, downstream, is_float, is_plain, results
 from narrowcast.numeric.formats import FLOAT16, FLOAT32, Format
 from narrowcast.options import Overrides, Policy
 from narrowcast.planning.analysis import Analysis, Range
@@ -61,7 +61,7 @@ class Draft:
     @cached_property
     def activations(self) -> dict[Value, None]:
         """What is made from the results of products and normalizations, as an ordered set."""
-        mixed = (v for node in self.graph.nodes if node.role in MIXERS for v in node.outputs)
+        mixed = results(self.graph.nodes_of(*MIXERS))
         return downstream((value for value in mixed if value not in self.constants), is_plain)
 
     @cached_property
@@ -146,8 +146,8 @@ class Draft:
     def before(self, node: Node) -> Insertion:
         return Insertion(self, node)
 
-    def redirect(self, port: Port, name: str) -> None:
-        self.editor.redirect(self.description.read[port], name)
+    def redirect(self, port: Port, source: Value | str) -> None:
+        self.editor.redirect(self.description.read[port], name_of(source))
 
     def finish(self) -> Draft:
         """The next round, with this one's changes made."""
@@ -195,13 +195,10 @@ class Insertion(Builder):
 
     def add(self, op: str, *operands: Value | Operand, safe: bool = False, **settings: Any) -> str:
         """The result is `safe` if it fits 16 bits on any input."""
-        name = super().add(op, *map(name_of, operands), **settings)
+        name = super().add(op, *operands, **settings)
         if safe:
             self.draft.safe.add(self.key(name))
         return name
-
-    def replace(self, op: str, *operands: Value | Operand, **attributes: Any) -> None:
-        super().replace(op, *map(name_of, operands), **attributes)
 
     def constant(self, values: float | np.ndarray) -> str:
         """Each reader gets its own, which can then take that reader's format."""
@@ -222,7 +219,3 @@ class Insertion(Builder):
 
     def key(self, name: str) -> str:
         return Value(name, None, scope=self.place.body).key
-
-
-def name_of[T](operand: Value | T) -> str | T:
-    return operand.name if isinstance(operand, Value) else operand

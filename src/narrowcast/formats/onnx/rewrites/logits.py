@@ -107,10 +107,6 @@ class Splitter:
         operands = (v for v in node.data if node.role in ADDITIVE or v in scores)
         return any(self.is_masked(v, infinite=infinite, depth=depth - 1) for v in operands)
 
-    def split(self, b: Insertion, logits: Value) -> Parts:
-        assert logits.node
-        return self._through(b, logits.node, DEEPEST, last=True)
-
     def _split(self, b: Insertion, value: Value, depth: int, last: bool = False) -> Parts:
         node = value.node
         is_score = value in self.scores
@@ -119,17 +115,18 @@ class Splitter:
         if is_score:
             if not node or len(value.uses) > 1:
                 raise UnsuitableError
-            return self._through(b, node, depth, last)
+            return self.through(b, node, depth, last)
         numbers = self.bounds.of(value)
         whole = Parts(mask=value, numbers=numbers)
         try:  # A bias is as large as the scores, so the mask is cheaper to handle without it.
-            parts = self._through(b, node, depth) if node and numbers != ZERO else whole
+            parts = self.through(b, node, depth) if node and numbers != ZERO else whole
         except UnsuitableError:
             return whole
         parts.shared = len(value.uses) > 1
         return parts if parts.biases and (parts.choice or not points(numbers)) else whole
 
-    def _through(self, b: Insertion, node: Node, depth: int, last: bool = False) -> Parts:
+    def through(self, b: Insertion, node: Node, depth: int = DEEPEST, last: bool = False) -> Parts:
+        """The parts of the node's result. It is `last` if the Softmax reads it."""
         data = node.data
         if not (depth and data and self.draft.is_free([node])):
             raise UnsuitableError

@@ -17,7 +17,7 @@ from onnx import TensorProto
 
 from narrowcast.formats.onnx.emitter.builder import integers
 from narrowcast.formats.onnx.rewrites import clamping
-from narrowcast.formats.onnx.rewrites.draft import Draft, Insertion, name_of
+from narrowcast.formats.onnx.rewrites.draft import Draft, Insertion
 from narrowcast.formats.onnx.rewrites.logits import (
     ABSORBING,
     FILL,
@@ -27,8 +27,8 @@ from narrowcast.formats.onnx.rewrites.logits import (
     gated,
     total,
 )
-from narrowcast.ir.graph import Node, Port, Role, Use, Value
-from narrowcast.ir.traversal import CARRIERS, downstream, is_float
+from narrowcast.ir.graph import Node, Operation, Port, Role, Use, Value
+from narrowcast.ir.traversal import CARRIERS, consumers, downstream, is_float
 from narrowcast.numeric.formats import FLOAT32
 from narrowcast.planning.bounds import ZERO, Numbers, finite_peak, points
 from narrowcast.planning.patterns import is_idle_cast
@@ -56,10 +56,8 @@ def bring_into_range(draft: Draft) -> None:
 
 def _weighs_values(softmax: Node) -> bool:
     """Whether this is attention. A classifier's Softmax is small, and may as well stay wide."""
-    weights = downstream(
-        softmax.outputs, lambda n: n.role in CARRIERS or n.op in ("Mul", "Dropout")
-    )
-    return any(p.node and p.node.role is Role.PRODUCT for value in weights for p in value.uses)
+    weights = downstream(softmax.outputs, {*CARRIERS, Role.MULTIPLY, Operation.IDENTITY})
+    return any(node.role is Role.PRODUCT for node in consumers(weights))
 
 
 def _softmax(draft: Draft, splitter: Splitter, softmax: Node) -> None:
@@ -81,9 +79,9 @@ def _softmax(draft: Draft, splitter: Splitter, softmax: Node) -> None:
     simple = clamping.match(splitter, maker) if has_rows else None
     room = simple is not None and _leaves_room(draft, [simple.scores])
     if simple and draft.decide("clamped mask", softmax.outputs[0], wanted=room):
-        name = clamping.clamped(b, simple)
+        name: Value | str = clamping.clamped(b, simple)
     else:
-        parts = splitter.split(b, logits)
+        parts = splitter.through(b, maker, last=True)
         scores = [value for value in parts.scores if isinstance(value, Value)]
         parts.biases = [
             v for v in parts.biases if splitter.bounds.of(v) != ZERO or _widens(v, scores)
@@ -91,7 +89,7 @@ def _softmax(draft: Draft, splitter: Splitter, softmax: Node) -> None:
         kind = _kind(parts, scores, has_rows)
         if not draft.decide(kind, softmax.outputs[0], wanted=_leaves_room(draft, scores)):
             return
-        name = name_of(JOINS[kind](b, parts, logits))
+        name = JOINS[kind](b, parts)
     for port in shapes:
         draft.redirect(port, name)
     for view in reversed(views):
@@ -129,9 +127,8 @@ def _widens(term: Value, scores: list[Value]) -> bool:
 def _has_rows(draft: Draft, softmax: Node, logits: Value) -> bool:
     """Whether the Softmax is known to run along the last axis of the logits."""
     source = softmax.data[0]
-    axis = draft.attribute(
-        softmax, "axis", -1 if draft.opset(softmax) >= LAST_AXIS_BY_DEFAULT else 1
-    )
+    default = -1 if draft.opset(softmax) >= LAST_AXIS_BY_DEFAULT else 1
+    axis = draft.attribute(softmax, "axis", default)
     if axis not in (-1, (draft.rank(source) or 0) - 1):
         return False
     while (node := source.node) and source is not logits:
@@ -150,11 +147,11 @@ def _leaves_room(draft: Draft, scores: list[Value]) -> bool:
     return sum(found.peak * found.headroom for found in seen) < -FILL / 2
 
 
-def _unmasked(b: Insertion, parts: Parts, logits: Value) -> Value | str:
+def _unmasked(b: Insertion, parts: Parts) -> Value | str:
     return total(b, [*parts.scores, *parts.biases])
 
 
-def _selected(b: Insertion, parts: Parts, logits: Value) -> str:
+def _selected(b: Insertion, parts: Parts) -> str:
     assert parts.mask
     levels = (points(parts.numbers) or set()) - {0}
     level = max(levels, default=FILL)
@@ -162,12 +159,12 @@ def _selected(b: Insertion, parts: Parts, logits: Value) -> str:
     if len(levels) > 1:  # where two masks overlap, their sum may be minus infinity
         fill = b.add("Mul", parts.mask, FILL / level, safe=True)
     condition, masks = parts.choice or (b.add("Less", parts.mask, -1.0), True)
-    kept = _unmasked(b, parts, logits)
+    kept = _unmasked(b, parts)
     arms = (fill, kept) if masks else (kept, fill)
     return b.add("Where", condition, *arms)
 
 
-def _shifted(b: Insertion, parts: Parts, logits: Value) -> str:
+def _shifted(b: Insertion, parts: Parts) -> str:
     assert parts.mask
     mask, gate = _shift(b, parts.mask, parts.numbers)
     for bias in parts.biases:

@@ -6,18 +6,12 @@ onnxruntime's optimizer treats two patterns differently once a Cast stands in th
 2. It moves a Transpose whose shape is read, and adds a Gather to reorder that shape.
 """
 
-from typing import NamedTuple
-
 from narrowcast.formats.onnx.emitter.builder import integers
 from narrowcast.formats.onnx.rewrites.draft import Draft
 from narrowcast.ir.graph import Node, Value
+from narrowcast.ir.traversal import consumers
 
 FIXED_SHAPE, EARLIER_SIZE = "fixed shape", "size before transpose"
-
-
-class Size(NamedTuple):
-    of: Value
-    axis: int
 
 
 def simplify(draft: Draft) -> None:
@@ -48,25 +42,26 @@ def _fix_shape(draft: Draft, reshape: Node) -> None:
 
 def _read_earlier(draft: Draft, gather: Node) -> None:
     size = _size(draft, gather)
-    if not (size and (transpose := size.of.node) and (order := transpose.permutation)):
+    if not (size and (transpose := size[0].node) and (order := transpose.permutation)):
         return
-    reshaped = any(port.node and port.node.op == "Reshape" for port in size.of.uses)
-    if reshaped or not (-len(order) <= size.axis < len(order) and draft.is_free([transpose])):
+    value, axis = size
+    reshaped = any(node.op == "Reshape" for node in consumers([value]))
+    if reshaped or not (-len(order) <= axis < len(order) and draft.is_free([transpose])):
         return  # the optimizer moves no Transpose past a Reshape
     if draft.decide(EARLIER_SIZE, gather.outputs[0]):
         new, index = draft.before(gather), gather.inputs[1].value
-        axis = integers(order[size.axis]).reshape([1] * len(index.shape or ()))
-        new.replace("Gather", new.add("Shape", transpose.data[0]), axis)
+        earlier = integers(order[axis]).reshape([1] * len(index.shape or ()))
+        new.replace("Gather", new.add("Shape", transpose.data[0]), earlier)
 
 
-def _size(draft: Draft, gather: Node | None) -> Size | None:
-    """What the node reads, if it picks one entry of a whole shape."""
+def _size(draft: Draft, gather: Node | None) -> tuple[Value, int] | None:
+    """The value and the axis whose size the node reads, if it picks one entry of a whole shape."""
     if not (gather and gather.op == "Gather" and gather.inputs[1:] and draft.is_operator(gather)):
         return None
     shape, axes = gather.inputs[0].value.node, _stored_integers(gather.inputs[1].value)
     if not (shape and shape.op == "Shape" and len(axes) == 1 and draft.is_operator(shape)):
         return None
-    return None if draft.proto(shape).attribute else Size(shape.inputs[0].value, axes[0])
+    return None if draft.proto(shape).attribute else (shape.inputs[0].value, axes[0])
 
 
 def _stored_integers(value: Value) -> list[int]:
