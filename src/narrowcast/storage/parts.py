@@ -1,14 +1,14 @@
 """Cutting large tensors and joining small ones, so that every job is worth a thread's time."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from math import prod
 from typing import NamedTuple
 
 from narrowcast.storage.progress import Progress
 from narrowcast.storage.tensor import Extent, Tensor
-from narrowcast.storage.tiles import CHUNK, Box, TileWriter, sides_of
+from narrowcast.storage.tiles import CHUNK, Box, sides_of, tiles
 from narrowcast.storage.workers import Workspace, run
 
 MANY_PARTS = 16  # a batch of more is mostly Python's work, which threads would only fight over
@@ -24,15 +24,21 @@ class Part(NamedTuple):
     box: Box | None = None
 
 
-def cut(tensors: Iterable[Tensor], writers: Mapping[int, TileWriter] = {}) -> Iterator[Part]:
+def cut(tensors: Iterable[Tensor], *, in_c_order: bool = False) -> Iterator[Part]:
+    """Runs in the stored order. For C order, tensors that are stored in another give boxes."""
     for item, tensor in enumerate(tensors):
-        if item in writers:
-            for number, box in enumerate(writers[item].boxes()):
-                yield Part(item, number, prod(sides_of(box)), box)
+        if in_c_order and tensor.order:
+            yield from boxes(item, tensor)
         else:
             count = tensor.count
             for start in range(0, count, CHUNK):
                 yield Part(item, start, min(CHUNK, count - start))
+
+
+def boxes(item: int, *tensors: Tensor) -> Iterator[Part]:
+    """Parts that suit all of these tensors, which have one shape."""
+    for number, box in enumerate(tiles(*tensors) if tensors[0].nbytes else ()):
+        yield Part(item, number, prod(sides_of(box)), box)
 
 
 def neighbours(tensors: Sequence[Tensor], kinds: Iterable[object]) -> Iterator[range]:

@@ -12,7 +12,7 @@ from narrowcast.numeric.formats import BYTE, Format
 from narrowcast.numeric.modes import Mode
 from narrowcast.numeric.stats import RoundingStats, measure_buffer
 from narrowcast.storage.tensor import Array, Computed, Extent, Tensor
-from narrowcast.storage.tiles import CHUNK, Box, read_tile, runs, split, tiles
+from narrowcast.storage.tiles import CHUNK, Box, read_tile, split, tiles
 from narrowcast.storage.workers import Workspace, run
 
 
@@ -49,9 +49,8 @@ class Converted(Struct):
         if self.mode.rounding != "stochastic":  # only that depends on an element's place
             self.convert(data, out, 0)
             return
-        starts, _ = runs(self.tensor.shape, box)
-        sources, results = split(data, len(starts)), split(out, len(starts))
-        for source, result, start in zip(sources, results, starts, strict=True):
+        runs = (split(each, self.tensor.shape, box) for each in (data, out))
+        for (start, source), (_, result) in zip(*runs, strict=True):
             self.convert(source, result, start)
 
 

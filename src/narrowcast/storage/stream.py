@@ -16,7 +16,7 @@ from narrowcast.storage.parts import Part, cut, joined, neighbours, share
 from narrowcast.storage.pieces import Converted, Piece, Reserved, as_tensor, size_of
 from narrowcast.storage.progress import Progress, silent
 from narrowcast.storage.tensor import Extent, Tensor
-from narrowcast.storage.tiles import TileWriter, read_run, read_tile
+from narrowcast.storage.tiles import read_run, read_tile, split
 from narrowcast.storage.workers import Workspace
 
 
@@ -38,29 +38,42 @@ def scan[Result](
     return results
 
 
+def scan_joined[Result](
+    tensors: Sequence[Tensor],
+    kinds: Iterable[object],
+    visit: Callable[[int, memoryview, list[int]], Sequence[Result]],
+    progress: Progress,
+) -> Iterator[Sequence[Result]]:
+    """Like `scan`, but a chunk may hold many small tensors of one kind.
+
+    `visit` gets the index of the first and how many elements each has, and gives a result for each.
+    """
+    groups = list(neighbours(tensors, kinds))
+
+    def visit_group(index: int, data: memoryview) -> Sequence[Result]:
+        first, *others = group = groups[index]
+        counts = [tensors[i].count for i in group] if others else None
+        return visit(first, data, counts or [len(data) // tensors[first].itemsize])
+
+    scanned = scan([joined(tensors, group) for group in groups], visit_group, progress)
+    for group, chunks in zip(groups, scanned, strict=True):
+        yield from zip(*chunks, strict=True) if chunks else [()] * len(group)
+
+
 def measure(
     jobs: Sequence[tuple[Tensor, Format]], progress: Progress = silent
 ) -> list[RoundingStats]:
     """How each tensor fits its target."""
-    tensors = [tensor for tensor, _ in jobs]
-    groups = list(neighbours(tensors, (target for _, target in jobs)))
 
-    def visit(index: int, data: memoryview) -> list[RoundingStats]:
-        group = groups[index]
-        tensor, target = jobs[group[0]]
+    def visit(index: int, data: memoryview, counts: list[int]) -> list[RoundingStats]:
+        tensor, target = jobs[index]
         assert tensor.format
-        if len(group) == 1:
+        if len(counts) == 1:
             return [measure_buffer(data, tensor.format, target)]
-        return measure_segments(data, [tensors[i].count for i in group], tensor.format, target)
+        return measure_segments(data, counts, tensor.format, target)
 
-    fits: list[RoundingStats] = []
-    scanned = scan([joined(tensors, group) for group in groups], visit, progress)
-    for group, chunks in zip(groups, scanned, strict=True):
-        if len(chunks) == 1:
-            fits += chunks[0]
-        else:  # one large tensor, or nothing but empty ones
-            fits += [sum((fit for [fit] in chunks), RoundingStats())] * len(group)
-    return fits
+    found = scan_joined([tensor for tensor, _ in jobs], (to for _, to in jobs), visit, progress)
+    return [sum(fits[1:], fits[0]) if fits else RoundingStats() for fits in found]
 
 
 def write(path: Path, pieces: Iterable[Piece], progress: Progress = silent) -> None:
@@ -76,11 +89,6 @@ def write(path: Path, pieces: Iterable[Piece], progress: Progress = silent) -> N
                 offsets.append(size)
             size += size_of(piece)
     tensors = list(map(as_tensor, items))
-    writers = {
-        index: TileWriter(tensor, Extent(path, offsets[index], items[index].nbytes))
-        for index, tensor in enumerate(tensors)
-        if tensor.order and tensor.count
-    }
 
     def work(space: Workspace, part: Part) -> None:
         index, start, size, box = part
@@ -92,15 +100,11 @@ def write(path: Path, pieces: Iterable[Piece], progress: Progress = silent) -> N
                 item.convert_tile(data, out, box)
             else:
                 item.convert(data, out, start)
-        if box:
-            writers[index].write(space, box, out)
-        else:
-            space.write_at(path, out, offsets[index] + start * len(out) // size)
+        for first, data in split(out, tensor.shape, box) if box else [(start, out)]:
+            space.write_at(path, data, offsets[index] + first * len(out) // size)
 
     _create(path, size)
-    share(cut(tensors, writers), work, silent if fills else progress, "Writing", tensors)
-    for writer in writers.values():
-        writer.finish()
+    share(cut(tensors, in_c_order=True), work, silent if fills else progress, "Writing", tensors)
     for done, fill in enumerate(fills, 1):
         fill()
         progress("Writing", done, len(fills))
