@@ -109,8 +109,7 @@ def test_work_goes_on_where_no_thread_can_start(tmp_path, monkeypatch):
 
 
 def test_memory_does_not_follow_the_size(tmp_path, monkeypatch):
-    for module in ("workers", "tiles"):
-        monkeypatch.setattr(f"narrowcast.storage.{module}.core_count", lambda: 2)
+    monkeypatch.setattr("narrowcast.storage.workers.core_count", lambda: 2)
     size = 128 << 20
     with (tmp_path / "in").open("wb") as file:
         file.truncate(size)

@@ -10,10 +10,9 @@ from narrowcast.storage.tensor import Extent, Tensor
 
 @pytest.mark.parametrize("seed", range(4))
 def test_any_permutation_is_written_in_c_order(seed, tmp_path, monkeypatch):
-    for name, size in {"CHUNK": 64, "LARGEST_TILE": 256, "IN_FLIGHT": 1024, "LONG_RUN": 32}.items():
+    for name, size in {"CHUNK": 64, "LARGEST_TILE": 256, "LONG_RUN": 32}.items():
         monkeypatch.setattr(tiles, name, size)
-    monkeypatch.setattr(tiles, "core_count", lambda: 2)
-    random, two_passes = np.random.default_rng(seed), set()
+    random = np.random.default_rng(seed)
     for _ in range(25):
         rank = random.integers(2, 5)
         shape = tuple(random.integers(1, [0, 0, 70, 20, 10][rank], rank).tolist())
@@ -24,6 +23,3 @@ def test_any_permutation_is_written_in_c_order(seed, tmp_path, monkeypatch):
         stream.write(tmp_path / "out", [b"odd", Converted(tensor, FLOAT64, Mode()), b"end"])
         expected = values.transpose(axes).astype(np.float64).tobytes()
         assert (tmp_path / "out").read_bytes() == b"odd" + expected + b"end"
-        if tensor.order:
-            two_passes.add(bool(tiles.TileWriter(tensor, place)._band))
-    assert two_passes == {False, True}

@@ -7,12 +7,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import asdict
 
-from narrowcast.api.formats import FOLDER, HANDLERS, Handler
 from narrowcast.devices import DEVICES
 from narrowcast.errors import UsageError
 from narrowcast.numeric.formats import format_of
-from narrowcast.options import Checks, Measure, Options, Sample, TensorOptions
+from narrowcast.options import (
+    Checks,
+    Measure,
+    Options,
+    Overrides,
+    Policy,
+    Sample,
+    TensorOptions,
+    parse_targets,
+)
 
 type PathLike = str | os.PathLike[str]
 type Names = str | Iterable[str] | None
@@ -23,22 +33,6 @@ type InputKinds = Mapping[str, str] | None
 type InputShapes = Mapping[str, str | Sequence[int | str | None]] | None  # such as "1,3,H,W"
 type Libraries = PathLike | Iterable[PathLike] | None
 
-# How the command spells the options whose fields have other names.
-FLAGS = {
-    "executor": "--scheduler",
-    "input_kinds": "--input-kind",
-    "input_shapes": "--input-shape",
-    "libraries": "--custom-ops",
-    "measure": "measure=",
-    "output_kinds": "--measure",
-    "scaled": "--to with a scaled format",
-    "tolerances": "--tolerance",
-}
-ADVICE = {
-    "scaled": "convert the model's checkpoint",
-    "variant": "give a folder of ONNX models or a checkpoint",
-}
-
 
 def several(given: Any) -> tuple[Any, ...]:
     """A repeatable option takes one value or many."""
@@ -48,40 +42,51 @@ def several(given: Any) -> tuple[Any, ...]:
     return (given,) if single else tuple(given)
 
 
-def checks(
-    inputs: Inputs, tolerance: Tolerance, measure: Measures, libraries: Libraries, **more: Any
-) -> Checks:
-    kinds: dict[str, Any] = {}
-    if isinstance(measure, Mapping):
-        kinds, measure = {name: str(kind).lower() for name, kind in measure.items()}, None
-    elif not (measure is None or callable(measure)):
+def options_of(keywords: Mapping[str, Any], replay: Overrides | None = None) -> Options:
+    """From a public function's keywords, most of which are fields of the same name."""
+    get = keywords.get
+    tolerance, measure, shape = get("tolerance"), get("measure"), get("shape")
+    tolerances = dict(tolerance) if isinstance(tolerance, Mapping) else {"*": tolerance}
+    if not (measure is None or callable(measure) or isinstance(measure, Mapping)):
         raise UsageError('measure= takes a function, or kinds by output, as in {"audio": "sound"}')
-    tolerances: dict[str, Any] = (
-        dict(tolerance) if isinstance(tolerance, Mapping) else {"*": tolerance}
-    )
-    samples = (
-        path_of(x, "inputs") if isinstance(x, str | os.PathLike) else x for x in several(inputs)
-    )
-    return Checks(
-        inputs=tuple(samples),
-        tolerance=tolerances.pop("*", None),
-        tolerances=tolerances,
-        measure=measure,
-        output_kinds=kinds,
-        libraries=tuple(path_of(library, "custom_ops") for library in several(libraries)),
-        **more,
-    )
-
-
-def input_words(kinds: InputKinds, shapes: InputShapes) -> dict[str, Any]:
-    """The fields of `Checks` for what the user says of a model's inputs."""
-    for keyword, given, example in (("kind", kinds, "picture"), ("shape", shapes, "1,3,H,W")):
-        if not isinstance(given, Mapping | None):
-            raise UsageError(f'input_{keyword}= takes a mapping, as in {{"x": "{example}"}}')
-    return {
-        "input_kinds": {name: str(kind).strip().lower() for name, kind in (kinds or {}).items()},
-        "input_shapes": {name: _dims(shape) for name, shape in (shapes or {}).items()},
+    for keyword, example in (("input_kind", "picture"), ("input_shape", "1,3,H,W")):
+        if not isinstance(get(keyword), Mapping | None):
+            raise UsageError(f'{keyword}= takes a mapping, as in {{"x": "{example}"}}')
+    if (device := str(get("device", "cuda")).lower()) not in DEVICES:
+        raise UsageError(f"unknown device {get('device')!r}; choose from {', '.join(DEVICES)}")
+    fields = {
+        **keywords,
+        **asdict(replay or Overrides()),
+        **{name: several(get(name)) for name in ("keep", "keep_op", "force")},
+        **{name: format_of(get(name)) for name in ("dtype", "accumulate") if get(name) is not None},
+        "targets": parse_targets(several(get("to"))),
+        "device": device,
+        "inputs": tuple(map(_sample, several(get("inputs")))),
+        "tolerance": tolerances.pop("*", None),
+        "tolerances": tolerances,
+        "measure": measure if callable(measure) else None,
+        "output_kinds": _kinds(None if callable(measure) else measure),
+        "input_kinds": _kinds(get("input_kind")),
+        "input_shapes": {name: _dims(dims) for name, dims in (get("input_shape") or {}).items()},
+        "libraries": tuple(path_of(path, "custom_ops") for path in several(get("custom_ops"))),
+        "trace": str(get("report")).lower().endswith(".html"),
+        "shape": None if shape is None else tuple(shape),
     }
+
+    def group[Group: Struct](kind: type[Group], **inner: Struct) -> Group:
+        own = {name: fields[name] for name in kind.__struct_fields__ if name in fields}
+        return kind(**own, **inner)
+
+    policy = group(Policy, overrides=group(Overrides))
+    return group(Options, policy=policy, checks=group(Checks), tensors=group(TensorOptions))
+
+
+def _sample(given: Any) -> Sample:
+    return path_of(given, "inputs") if isinstance(given, str | os.PathLike) else given
+
+
+def _kinds(given: Mapping[str, object] | None) -> dict[str, str]:
+    return {name: str(kind).strip().lower() for name, kind in (given or {}).items()}
 
 
 def _dims(shape: object) -> tuple[int | str, ...]:
@@ -99,17 +104,6 @@ def _dims(shape: object) -> tuple[int | str, ...]:
     return tuple(dims)
 
 
-def device_named(name: str) -> str:
-    if str(name).lower() not in DEVICES:
-        raise UsageError(f"unknown device {name!r}; choose from {', '.join(DEVICES)}")
-    return name.lower()
-
-
-def tensor_options(dtype: object, shape: Iterable[int] | None, **more: Any) -> TensorOptions:
-    format = None if dtype is None else format_of(dtype)
-    return TensorOptions(dtype=format, shape=None if shape is None else tuple(shape), **more)
-
-
 def path_of(given: object, role: str) -> Path:
     if not isinstance(given, str | os.PathLike):
         raise UsageError(f"{role} must be a path, not {type(given).__name__}")
@@ -118,34 +112,5 @@ def path_of(given: object, role: str) -> Path:
     return Path(given)
 
 
-def source_of(given: object, role: str) -> Path:
-    """A path, or the place of what is fetched from an address on the hub."""
-    if is_remote(given):
-        from narrowcast.api import hub
-
-        return hub.fetch(str(given)).path
-    return path_of(given, role)
-
-
 def is_remote(given: object) -> bool:
     return isinstance(given, str) and given.lower().startswith("hf://")
-
-
-def refuse_foreign(options: Options, handler: Handler, allowed: Iterable[str] = ()) -> None:
-    """An option that the format would ignore is a misunderstanding, so say so."""
-    foreign = {name for other in (*HANDLERS, FOLDER) for name in other.options}
-    foreign -= {*handler.options, *allowed}
-    for group in (
-        options,
-        options.policy,
-        options.policy.overrides,
-        options.checks,
-        options.tensors,
-    ):
-        default = type(group)()
-        for name in sorted(foreign.intersection(group.__struct_fields__)):
-            if getattr(group, name) == getattr(default, name):
-                continue
-            flag = FLAGS.get(name, "--" + name.replace("_", "-"))
-            advice = ADVICE.get(name, "leave it out")
-            raise UsageError(f"{flag} does not apply to {handler.title}; {advice}")

@@ -1,19 +1,20 @@
-"""The table of file formats, and which one a path holds."""
+"""The table of file formats, and which one a source is in."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import import_module
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any, cast
 
 from msgspec import Struct
 
-from narrowcast.errors import InputError, MissingFileError
+from narrowcast.api.arguments import is_remote, path_of
+from narrowcast.errors import InputError, MissingFileError, UsageError
 from narrowcast.formats import FormatModule
-from narrowcast.numeric.formats import BY_NAME
 from narrowcast.options import Options
 from narrowcast.storage.folders import list_folder
+from narrowcast.storage.names import Name
 from narrowcast.storage.parampair import existing_pair, pair_of
-from narrowcast.storage.paths import exists, hub_repository, refuse_pointer
+from narrowcast.storage.paths import exists, refuse_pointer
 from narrowcast.storage.tensor import Tensor
 
 if TYPE_CHECKING:  # for mypy to check that each fits the protocol
@@ -21,6 +22,22 @@ if TYPE_CHECKING:  # for mypy to check that each fits the protocol
     from narrowcast.formats import checkpoints, ncnn, onnx, pnnx, tosa
 
     _: list[FormatModule] = [onnx, tosa, pnnx, ncnn, checkpoints, folders]
+
+# How the command spells the options whose fields have other names.
+FLAGS = {
+    "executor": "--scheduler",
+    "input_kinds": "--input-kind",
+    "input_shapes": "--input-shape",
+    "libraries": "--custom-ops",
+    "measure": "measure=",
+    "output_kinds": "--measure",
+    "scaled": "--to with a scaled format",
+    "tolerances": "--tolerance",
+}
+ADVICE = {
+    "scaled": "convert the model's checkpoint",
+    "variant": "give a folder of ONNX models or a checkpoint",
+}
 
 
 class Handler(Struct, frozen=True):
@@ -35,6 +52,18 @@ class Handler(Struct, frozen=True):
     @property
     def module(self) -> FormatModule:
         return cast(FormatModule, import_module(f"narrowcast.{self.package}"))
+
+    def refuse_foreign(self, options: Options, allowed: Iterable[str] = ()) -> None:
+        """An option that the format would ignore is a misunderstanding, so say so."""
+        foreign = {name for other in (*HANDLERS, FOLDER) for name in other.options}
+        foreign -= {*self.options, *allowed}
+        policy = options.policy
+        for group in (options, policy, policy.overrides, options.checks, options.tensors):
+            for name in sorted(foreign.intersection(group.__struct_fields__)):
+                if getattr(group, name) != getattr(type(group)(), name):
+                    flag = FLAGS.get(name, "--" + name.replace("_", "-"))
+                    advice = ADVICE.get(name, "leave it out")
+                    raise UsageError(f"{flag} does not apply to {self.title}; {advice}")
 
 
 RUN_OPTIONS = frozenset({"inputs", "tolerance", "tolerances", "measure", "output_kinds"})
@@ -87,39 +116,31 @@ def _handler_of_pair(path: Path) -> Handler | None:
         return PNNX if file.read(4) == b"PK\x03\x04" else NCNN
 
 
-def tensors_of(
-    source: Path | Mapping[Any, Any], handler: Handler, options: Options
-) -> list[Tensor]:
-    """The tensors of a file or folder in any format, or of a state dict."""
-    if isinstance(source, Path):
-        return handler.module.tensors(source, options)
-    from narrowcast.formats.checkpoints import states
+class Source:
+    """A file, a folder, what is fetched from the hub, an ONNX model in memory or a state dict."""
 
-    return states.seen_through(source)
+    def __init__(self, given: Any, role: str) -> None:
+        self.not_fetched: list[Name] = []
+        if is_remote(given):
+            from narrowcast.api import hub
 
+            given, self.not_fetched = hub.fetch(given)
+        is_model = hasattr(given, "graph") or isinstance(given, Mapping)
+        self.path = None if is_model else path_of(given, role)
+        self.data: Any = self.path or given
+        in_memory = TENSORS if isinstance(given, Mapping) else ONNX
+        self.handler = handler_of(self.path) if self.path else in_memory
 
-def default_destination(source: Path, handler: Handler, label: str) -> Path:
-    """The source's name with `label` before its format's suffix.
+    def files(self) -> Iterator[Path]:
+        """What no output may replace."""
+        if self.path:
+            yield from (self.path, *self.handler.module.files(self.path))
 
-    That is beside the source, unless it lies in the hub's cache, where pruning would delete it.
-    """
-    source = source if source.name not in ("", "..") else source.resolve()
-    home = source.parent.resolve()
-    repository = hub_repository(home)
-    if source.is_dir():
-        name = source.name
-        if repository:  # snapshots/COMMIT[/.cache/VIEW]/PATH
-            inner = (home / name).relative_to(repository).parts[2:]
-            inner = inner[2:] if inner[:1] == (".cache",) else inner
-            name = "-".join([repository.name.rpartition("--")[2], *inner])
-        name = f"{name}-{label}"
-    else:
-        known = (len(suffix) for suffix in handler.suffixes if source.name.lower().endswith(suffix))
-        end = len(source.name) - next(known, len(source.suffix))
-        stem, suffix = source.name[:end], source.name[end:]
-        base, _, last = stem.rpartition(".")
-        old = BY_NAME.get(last.lower())
-        if base and old and old.is_float and old.short_name == last.lower() != label:
-            stem = base  # loaders take model.fp16.bf16.safetensors for neither variant
-        name = f"{stem}.{label}{suffix}"
-    return Path(name) if repository else source.with_name(name)
+    def tensors(self, options: Options) -> list[Tensor]:
+        if self.path:
+            return self.handler.module.tensors(self.path, options)
+        if self.handler is ONNX:
+            raise UsageError("a model in memory can only be converted, or compared with another")
+        from narrowcast.formats.checkpoints import states
+
+        return states.seen_through(self.data)

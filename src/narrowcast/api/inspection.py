@@ -4,33 +4,23 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any, cast
 
-from narrowcast.api.arguments import (
-    InputKinds,
-    InputShapes,
-    PathLike,
-    checks,
-    input_words,
-    refuse_foreign,
-    several,
-    source_of,
-    tensor_options,
-)
-from narrowcast.api.formats import TENSORS, handler_of, tensors_of
-from narrowcast.api.reporting import ReportFile
+from narrowcast.api import arguments
+from narrowcast.api.arguments import PathLike, options_of
+from narrowcast.api.formats import Source
+from narrowcast.api.reporting import report_writer
 from narrowcast.formats import RunnableFormat
 from narrowcast.inspection import Inspection, TensorFacts, TypeShare
-from narrowcast.numeric.formats import format_of
+from narrowcast.numeric.formats import Format, format_of
 from narrowcast.numeric.stats import RoundingStats, count_exponents, measure_segments
-from narrowcast.options import Options, Policy, parse_targets
+from narrowcast.options import Options
 from narrowcast.planning.representability import why_unrepresentable
-from narrowcast.storage.parts import MANY_PARTS, joined, neighbours
+from narrowcast.storage.parts import MANY_PARTS
 from narrowcast.storage.paths import file_errors
 from narrowcast.storage.progress import Progress, silent
 from narrowcast.storage.sources import watching
-from narrowcast.storage.stream import scan
+from narrowcast.storage.stream import scan_joined
 from narrowcast.storage.tensor import Tensor
 
 type Survey = tuple[RoundingStats, dict[int, int]]
@@ -40,8 +30,8 @@ def inspect(
     src: PathLike | Mapping[Any, Any],
     *,
     to: object = "float16",
-    input_kind: InputKinds = None,
-    input_shape: InputShapes = None,
+    input_kind: arguments.InputKinds = None,
+    input_shape: arguments.InputShapes = None,
     measure: Mapping[str, str] | None = None,
     dtype: object = None,
     shape: Sequence[int] | None = None,
@@ -54,23 +44,16 @@ def inspect(
     Values are read once, in bounded memory. The model is not run, so `convert` may keep more
     tensors wide than have a problem here. `guesses` says what inputs and outputs are taken for.
     """
-    source = src if isinstance(src, Mapping) else source_of(src, "src")
-    path = source if isinstance(source, Path) else None
-    options = Options(
-        policy=Policy(targets=parse_targets(several(to))),
-        checks=checks(None, None, measure, None, **input_words(input_kind, input_shape)),
-        tensors=tensor_options(dtype, shape),
-        progress=progress,
-    )
-    with file_errors(path), watching():
-        handler = handler_of(path) if path else TENSORS
-        refuse_foreign(options, handler)
-        files = handler.module.files(path) if path else []
-        report_file = ReportFile.at(report, [path, *files] if path else [], overwrite)
-        guesses = []
+    options = options_of(locals())
+    with file_errors("the source"), watching():
+        source = Source(src, "src")
+        path, handler = source.path, source.handler
+        handler.refuse_foreign(options)
+        write_report = report_writer(report, source.files(), overwrite)
+        files, guesses = handler.module.files(path) if path else [], []
         if path and "input_kinds" in handler.options:
             guesses = cast(RunnableFormat, handler.module).guesses(path, options)
-        facts = list(_facts_of_all(tensors_of(source, handler, options), options))
+        facts = list(_facts_of_all(source.tensors(options), options))
         result = Inspection(
             path,
             sum(file.stat().st_size for file in files) or sum(tensor.bytes for tensor in facts),
@@ -81,28 +64,23 @@ def inspect(
             sorted(facts, key=_badness, reverse=True),
             guesses,
         )
-        report_file.write(result)
+        write_report(result)
     return result
 
 
 def _facts_of_all(tensors: list[Tensor], options: Options) -> Iterator[TensorFacts]:
     numeric = [tensor for tensor in tensors if tensor.format]
-    groups = list(neighbours(numeric, (tensor.format for tensor in numeric)))
     one_at_a_time = threading.Lock()
 
-    def survey(index: int, data: memoryview) -> list[Survey]:
-        group = groups[index]
-        format = numeric[group[0]].format
-        assert format
-        counts = [numeric[i].count for i in group] if group[1:] else [len(data) // format.itemsize]
+    def survey(index: int, data: memoryview, counts: list[int]) -> list[Survey]:
+        format = cast(Format, numeric[index].format)
         fits = measure_segments(data, counts, format, options.policy.target_of(format) or format)
-        with one_at_a_time if len(group) > MANY_PARTS else nullcontext():
+        with one_at_a_time if len(counts) > MANY_PARTS else nullcontext():
             return list(zip(fits, count_exponents(data, counts, format), strict=True))
 
-    scanned = scan([joined(numeric, group) for group in groups], survey, options.progress)
-    for group, chunks in zip(groups, scanned, strict=True):
-        for position, index in enumerate(group):
-            yield _facts(numeric[index], *_merged([chunk[position] for chunk in chunks]), options)
+    surveys = scan_joined(numeric, (tensor.format for tensor in numeric), survey, options.progress)
+    for tensor, chunks in zip(numeric, surveys, strict=True):
+        yield _facts(tensor, *_merged(chunks), options)
     for tensor in tensors:
         if not tensor.format:
             yield TensorFacts(
@@ -110,7 +88,7 @@ def _facts_of_all(tensors: list[Tensor], options: Options) -> Iterator[TensorFac
             )
 
 
-def _merged(parts: list[Survey]) -> Survey:
+def _merged(parts: Sequence[Survey]) -> Survey:
     if len(parts) == 1:
         return parts[0]
     exponents = Counter[int]()

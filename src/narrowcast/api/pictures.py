@@ -9,8 +9,8 @@ import numpy as np
 import numpy.typing as npt
 from PIL import Image, ImageColor
 
-from narrowcast.api.arguments import PathLike, path_of, several, source_of
-from narrowcast.api.formats import ONNX, handler_named, handler_of
+from narrowcast.api.arguments import PathLike, is_remote, path_of, several
+from narrowcast.api.formats import ONNX, Source, handler_named
 from narrowcast.errors import InputError, UsageError
 from narrowcast.formats.pictures.batch import (
     CHANNELS,
@@ -55,20 +55,20 @@ def image(
     `like` names an ONNX model whose input supplies `to`, `size` (height, width), `layout` and
     `channels` instead. A `dst` that ends in `.npy` gets a header; others get raw bytes.
     """
-    given = [
-        p if isinstance(p, Image.Image) else source_of(p, "a picture") for p in several(pictures)
-    ]
+    given = [p if isinstance(p, Image.Image) else _picture(p) for p in several(pictures)]
     if not given:
         raise UsageError("no pictures were given; name at least one")
-    model = None if like is None else source_of(like, "like")
     destination = None if dst is None else path_of(dst, "dst")
     layout = layout and _choice(layout, LAYOUTS, "layout")
     with file_errors(destination or "the pictures"), watching():
+        model = None if like is None else Source(like, "like")
         target, slot = _input_of(model, layout) if model else (FLOAT16, Slot(layout or "NCHW"))
         sources = [p for p in given if isinstance(p, Path)]
-        sources += ONNX.module.files(model) if model and destination else []
         if destination:
-            _check_destination(destination, sources, overwrite)
+            if handler_named(destination) and destination.suffix.lower() != ".npy":
+                raise UsageError(f"{dst}: name a .npy file, or one such as .bin for raw bytes")
+            sources += model.files() if model else ()
+            check_destinations([destination], sources, overwrite=overwrite)
 
         channels = channels or CHANNELS_BY_COUNT[slot.channels or 3]
         mode, order = CHANNELS[
@@ -81,7 +81,7 @@ def image(
             Image.Resampling[_choice(resample, FILTERS, "resample").upper()],
             _colour(background),
         )
-        _check_slot(slot, len(given), framing, model)
+        _check_slot(slot, len(given), framing, like)
         levels = Levels(target if to is None else format_of(to), len(mode), scale, mean, std)
         batch = batch_of(given, framing, order, levels, slot.layout)
         if destination:
@@ -90,8 +90,12 @@ def image(
     return batch
 
 
-def _input_of(model: Path, layout: str | None) -> tuple[Format, Slot]:
-    if handler_of(model) is not ONNX:
+def _picture(given: object) -> Path:
+    return Source(given, "a picture").data if is_remote(given) else path_of(given, "a picture")
+
+
+def _input_of(source: Source, layout: str | None) -> tuple[Format, Slot]:
+    if not (model := source.path) or source.handler is not ONNX:
         raise InputError(f"{model}: --like takes an ONNX model; use --size, --layout and --to")
     from narrowcast.formats.onnx import first_input
 
@@ -102,7 +106,7 @@ def _input_of(model: Path, layout: str | None) -> tuple[Format, Slot]:
         raise InputError(f"{model}: {error}; use --size, --layout and --to") from None
 
 
-def _check_slot(slot: Slot, count: int, framing: Framing, model: Path | None) -> None:
+def _check_slot(slot: Slot, count: int, framing: Framing, model: object) -> None:
     if count > 1 and "N" not in slot.layout:
         raise UsageError(
             f"the layout {slot.layout} holds one picture, not {count}; add N to --layout"
@@ -116,12 +120,6 @@ def _check_slot(slot: Slot, count: int, framing: Framing, model: Path | None) ->
             raise InputError(
                 f"{model}: its {name} is {fixed}, not {ours}; match that, or leave out --like"
             )
-
-
-def _check_destination(destination: Path, sources: list[Path], overwrite: bool) -> None:
-    if handler_named(destination) and destination.suffix.lower() != ".npy":
-        raise UsageError(f"{destination}: name a .npy file, or one such as .bin for raw bytes")
-    check_destinations([destination], sources, overwrite=overwrite)
 
 
 def _write(path: Path, batch: npt.NDArray[Any]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +18,10 @@ from narrowcast.options import Checks, Options
 from narrowcast.planning.representability import ALLOWED_ROUNDOFFS
 from narrowcast.reasons import ReasonKind
 from narrowcast.results import Comparison, Difference
-from narrowcast.storage.parts import Part, share
+from narrowcast.storage.parts import Part, boxes, share
 from narrowcast.storage.stream import measure
 from narrowcast.storage.tensor import Array, Computed, Tensor
-from narrowcast.storage.tiles import read_tile, sides_of, tiles
+from narrowcast.storage.tiles import read_tile
 from narrowcast.storage.workers import Workspace
 from narrowcast.verify.measures import norm
 
@@ -150,21 +150,18 @@ def _measure(pairs: list[Pair], special: dict[str, Measure], options: Options) -
     pairs = [(_addressable(a), _addressable(b)) for a, b in pairs]
     gaps: list[list[Gap]] = [[] for _ in pairs]
 
-    def parts() -> Iterator[Part]:
-        for item, pair in enumerate(pairs):
-            for number, box in enumerate(tiles(*pair) if pair[0].nbytes else ()):
-                yield Part(item, number, math.prod(sides_of(box)), box)
-
     def work(space: Workspace, part: Part) -> None:
         a, b = pairs[part.item]
         if _is_discrete(a) and _is_discrete(b):
-            gap = _mismatches(_codes(space, a, part).copy(), _codes(space, b, part))
+            differ = _codes(space, a, part).copy() != _codes(space, b, part)
+            gap = Gap(math.sqrt(np.count_nonzero(differ)), math.sqrt(differ.size))
         else:
             sides = _numbers(space, a, part, "first"), _numbers(space, b, part, "second")
             gap = _gap(*sides, special.get(a.name, L2))
         gaps[part.item].append(gap)
 
-    share(parts(), work, options.progress, "Comparing", (a for a, _ in pairs))
+    parts = (part for item, pair in enumerate(pairs) for part in boxes(item, *pair))
+    share(parts, work, options.progress, "Comparing", (a for a, _ in pairs))
     return gaps
 
 
@@ -184,11 +181,6 @@ def _is_discrete(tensor: Tensor) -> bool:
 def _codes(space: Workspace, tensor: Tensor, part: Part) -> Array:
     data = read_tile(space, tensor, part.box or ())
     return np.frombuffer(data, tensor.format.dtype if tensor.format else f"V{tensor.itemsize}")
-
-
-def _mismatches(reference: Array, values: Array) -> Gap:
-    """The error comes to the root of the share of elements that differ."""
-    return Gap(math.sqrt(np.count_nonzero(reference != values)), math.sqrt(reference.size))
 
 
 def _numbers(space: Workspace, tensor: Tensor, part: Part, role: str) -> Array:
@@ -211,11 +203,9 @@ def _gap(reference: Array, values: Array, chosen: Measure) -> Gap:
         errors = np.subtract(values, reference, out=values)
         if not math.isfinite(error := norm(errors)):
             return NOT_FINITE
-        return (
-            chosen.of_tile(reference, errors)
-            if chosen.of_tile and errors.size
-            else Gap(error, size)
-        )
+        if chosen.of_tile and errors.size:
+            return chosen.of_tile(reference, errors)
+        return Gap(error, size)
 
 
 def _difference(name: str, gaps: list[Gap], chosen: Measure) -> Difference:

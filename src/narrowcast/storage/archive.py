@@ -35,7 +35,7 @@ LOCAL = struct.Struct("<4s22x2H")  # a member's header: its mark, the lengths of
 LOCAL_MARK = b"PK\3\4"
 EXTRA = struct.Struct("<HH")  # the id and the length of an extra field
 PADDING_ID = 0x4246  # as PyTorch has it
-ENCRYPTED_FLAG = 0x1
+UTF8_FLAG, ENCRYPTED_FLAG = 0x800, 0x1
 RAW_DEFLATE = -15
 MAX_DEFLATE_RATIO = 1032  # the most that the format can reach
 BLOCK = 1 << 19
@@ -64,14 +64,12 @@ class Scratch:
 def read_members(path: Path) -> dict[str, Member]:
     """Where each member's bytes are, in the archive's order."""
     with path.open("rb", BUFFER) as file:
-        try:  # pnnx and `zip` write UTF-8 names without the flag that says so
-            entries = ZipFile(file, metadata_encoding="utf-8").infolist()
-        except BadZipFile, NotImplementedError:
+        try:
+            entries = ZipFile(file).infolist()
+        except BadZipFile, NotImplementedError, UnicodeError:
             raise _damaged(path, "not a whole ZIP archive") from None
-        except UnicodeError:
-            raise _damaged(path, "a member's name is not in UTF-8") from None
         size = path.stat().st_size
-        members = {entry.orig_filename: _member(path, file, size, entry) for entry in entries}
+        members = dict(_member(path, file, size, entry) for entry in entries)
     if len(members) < len(entries):
         raise _damaged(path, "two members have the same name")
     in_place = sorted(members.items(), key=lambda item: item[1].data.offset)
@@ -81,8 +79,10 @@ def read_members(path: Path) -> dict[str, Member]:
     return members
 
 
-def _member(path: Path, file: BinaryIO, file_size: int, entry: ZipInfo) -> Member:
+def _member(path: Path, file: BinaryIO, file_size: int, entry: ZipInfo) -> tuple[str, Member]:
     name, size, packed = entry.orig_filename, entry.file_size, entry.compress_size
+    if not (entry.flag_bits & UTF8_FLAG or name.isascii()):  # pnnx and `zip` omit the flag
+        name = name.encode("cp437").decode(errors="replace")
     deflated = entry.compress_type == ZIP_DEFLATED
     if entry.flag_bits & ENCRYPTED_FLAG or not (deflated or entry.compress_type == ZIP_STORED):
         raise InputError(
@@ -96,7 +96,7 @@ def _member(path: Path, file: BinaryIO, file_size: int, entry: ZipInfo) -> Membe
         mark, *lengths = LOCAL.unpack(file.read(LOCAL.size))
         start = entry.header_offset + LOCAL.size + sum(lengths)
         if mark == LOCAL_MARK and start + packed <= file_size:
-            return Member(Extent(path, start, packed), entry.CRC, size, deflated)
+            return name, Member(Extent(path, start, packed), entry.CRC, size, deflated)
     raise _damaged(path, f"member {name!r} is not where the archive says")
 
 
@@ -172,6 +172,7 @@ def write_members(
         entry.filename = name  # unchanged on Windows too
         entry.file_size = entry.compress_size = sum(map(size_of, pieces))
         entry.compress_type = ZIP_DEFLATED if name in deflate else ZIP_STORED
+        entry.flag_bits = 0 if name.isascii() else UTF8_FLAG
         entry.CRC, entry.external_attr = 0, 0o644 << 16
     mostly_small = sum(entry.file_size for entry in planned) < SMALL * len(planned)
     packed = any(entry.compress_type for entry in planned)

@@ -9,7 +9,7 @@ from support.onnx_models import build, dense, normal
 from support.workloads import decoder, episodes, first_feeds, passing, saved, text_model
 
 import narrowcast
-from narrowcast.cli.inspection import inspect_command
+from narrowcast.cli import inspect_command
 
 
 def guesses(path, **words):
