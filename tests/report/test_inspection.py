@@ -10,8 +10,7 @@ from safetensors.numpy import save_file
 import narrowcast
 from narrowcast.numeric.formats import FORMATS
 from narrowcast.numeric.stats import count_exponents
-from narrowcast.report.histogram import bars
-from narrowcast.report.inspection import text
+from narrowcast.report.inspection import bars, text
 
 RANDOM = np.random.default_rng(0)
 TENSORS = {

@@ -59,7 +59,7 @@ def compare(
 
             result = compare_models(first.data, second.data, options)
         elif TOSA in handlers:
-            from narrowcast.formats.tosa.comparison import compare_graphs
+            from narrowcast.formats.tosa import compare_graphs
 
             result = compare_graphs(first.data, second.data, options)
         else:

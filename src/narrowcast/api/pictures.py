@@ -12,15 +12,16 @@ from PIL import Image, ImageColor
 from narrowcast.api.arguments import PathLike, is_remote, path_of, several
 from narrowcast.api.formats import ONNX, Source, handler_named
 from narrowcast.errors import InputError, UsageError
-from narrowcast.formats.pictures.batch import (
+from narrowcast.formats.pictures import (
     CHANNELS,
     CHANNELS_BY_COUNT,
     LAYOUTS,
+    Levels,
+    PerChannel,
     Slot,
     batch_of,
     slot_of,
 )
-from narrowcast.formats.pictures.levels import Levels, PerChannel
 from narrowcast.numeric.formats import FLOAT16, Format, format_of
 from narrowcast.storage.output import check_destinations, staged
 from narrowcast.storage.paths import file_errors

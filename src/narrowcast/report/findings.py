@@ -10,20 +10,13 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from narrowcast import results
 from narrowcast.devices import CPU
 from narrowcast.numeric.encodings import SCALED
 from narrowcast.numeric.formats import BY_NAME
 from narrowcast.reasons import Why
 from narrowcast.report.text import counted, percent, size
-from narrowcast.results import (
-    TAKEN_OVER,
-    Comparison,
-    Decision,
-    Difference,
-    ProviderRun,
-    Report,
-    Verification,
-)
+from narrowcast.results import Comparison, Decision, Difference, ProviderRun, Report, Verification
 
 type Tone = Literal["good", "unsure", "bad", "plain"]
 
@@ -70,7 +63,7 @@ def decisions_of(report: Report) -> list[Decision]:
 def outcome(report: Report) -> tuple[Tone, str]:
     """The verdict in one line, with the device that it holds for."""
     decisions, check = decisions_of(report), report.verification
-    types = " and ".join(dict.fromkeys([d.after for d in decisions if d.after != d.before]))
+    types = " and ".join(dict.fromkeys([d.after for d in decisions if d.converted]))
     done = f"converted to {types}" if types else "nothing needed converting"
     if decisions and not types:
         done = "nothing was converted"
@@ -90,25 +83,23 @@ def outcome(report: Report) -> tuple[Tone, str]:
         return "unsure", f"Not verified: {done}{device}"
     if loss := _loss(decisions, check):
         return "unsure", f"Verified{device}, with a loss: {done}, which {loss}"
-    stored = sum(map(_bytes, decisions))
-    share = sum(_bytes(d) for d in decisions if d.converted) / stored if stored else 1
-    if share < GOOD_SHARE:
-        return "unsure", f"Verified{device}, but only {percent(share)} of the weights are {types}"
-    is_float = any(
-        d.converted and BY_NAME[d.after].is_float for d in decisions if d.after in BY_NAME
-    )
-    heavy = [d for d in decisions if d.heavy and not (d.cause and d.cause.kind is Why.WEIGHTS_ONLY)]
-    share = (
-        sum(d.converted for d in heavy) / len(heavy)
-        if heavy and check.device != CPU.name and is_float
-        else 1
-    )
-    if share < GOOD_COMPUTE_SHARE:
-        return (
-            "unsure",
-            f"Verified{device}, but only {percent(share)} of the MatMul-like nodes are {types}",
-        )
+    if share := _shortfall(decisions, check):
+        return "unsure", f"Verified{device}, but only {share} are {types}"
     return "good", f"Verified{device}: {done}"
+
+
+def _shortfall(decisions: list[Decision], check: Verification) -> str:
+    """The share of the weights, or else of the computation, if too little of it was converted."""
+    converted = [d for d in decisions if d.converted]
+    stored, moved = sum(map(_bytes, decisions)), sum(map(_bytes, converted))
+    if moved < GOOD_SHARE * stored:
+        return f"{percent(moved / stored)} of the weights"
+    is_float = any(BY_NAME[d.after].is_float for d in converted if d.after in BY_NAME)
+    heavy = [d for d in decisions if d.heavy and not (d.cause and d.cause.kind is Why.WEIGHTS_ONLY)]
+    narrow = sum(d.converted for d in heavy)
+    if is_float and check.device != CPU.name and narrow < GOOD_COMPUTE_SHARE * len(heavy):
+        return f"{percent(narrow / len(heavy))} of the MatMul-like nodes"
+    return ""
 
 
 def _loss(decisions: list[Decision], check: Verification) -> str:
@@ -139,7 +130,7 @@ def shares(report: Report) -> list[Share]:
     """How many tensors and nodes were converted. A node has a decision for each of its types."""
     converted, total = Counter[str](), Counter[str]()
     for part in (report, *report.parts):
-        tensors = [d.after != d.before for d in part.decisions if d.kind == "tensor"]
+        tensors = [d.converted for d in part.decisions if d.kind == "tensor"]
         converted["tensor"] += sum(tensors)
         total["tensor"] += len(tensors)
         nodes = [d for d in part.decisions if d.kind == "node"]
@@ -153,10 +144,8 @@ def costs(decisions: list[Decision]) -> list[Cost]:
     """What each reason keeps wide, the costliest first."""
     groups: dict[tuple[str, str], list[Decision]] = defaultdict(list)
     for decision in decisions:
-        if decision.after == decision.before:
+        if not decision.converted:
             groups[decision.reason, decision.before].append(decision)
-    if not groups:
-        return []
     stored = sum(map(_bytes, decisions)) or 1
     moved = sum(decision.traffic for decision in decisions) or 1
     found = []
@@ -194,8 +183,8 @@ def alike(differences: list[Difference]) -> list[tuple[str, Difference]]:
 
 
 def figure(difference: Difference) -> str:
-    if difference.problem or difference.measure == TAKEN_OVER:
-        return difference.problem or TAKEN_OVER
+    if difference.problem or difference.measure == results.TAKEN_OVER:
+        return difference.problem or difference.measure
     text = f"error {difference.error:.2g}"
     if difference.tolerance is not None:
         text += f" of {difference.tolerance:g} allowed"
@@ -210,18 +199,13 @@ def evidence(check: Verification) -> str:
     inputs = "your inputs" if check.inputs == "given" else "made-up inputs"
     text = f"Run on {counted(check.batches, 'sample')} of {inputs}" if check.batches else "Checked"
     text += f", for up to {check.steps:,} steps" if check.steps > 1 else ""
-    return text + (
-        f", with a tolerance of {check.tolerance:g}" if check.tolerance is not None else ""
-    )
+    return text if check.tolerance is None else f"{text}, with a tolerance of {check.tolerance:g}"
 
 
 def remarks(report: Report) -> Iterator[str]:
     """Whole sentences on what the figures do not show."""
     check, decisions = report.verification, decisions_of(report)
-    measured = sorted(
-        [d for d in decisions if d.error is not None and d.after != d.before],
-        key=BY_ERROR,
-    )
+    measured = sorted((d for d in decisions if d.converted and d.error is not None), key=BY_ERROR)
     if measured and not measured[-1].error:
         yield "Tensor error: none, as every value is exact in its new type."
     elif measured:
@@ -283,10 +267,8 @@ def _provider_remarks(run: ProviderRun | None) -> Iterator[str]:
     if run is None:
         return
     if run.seconds_before is not None and run.seconds_after is not None:
-        before, after = (
-            f"{1e3 * s:,.{2 if s < 0.01 else 0}f} ms"
-            for s in (run.seconds_before, run.seconds_after)
-        )
+        times = run.seconds_before, run.seconds_after
+        before, after = (f"{1e3 * s:,.{2 if s < 0.01 else 0}f} ms" for s in times)
         yield f"One call on {run.name} took {before} before, and takes {after} now."
     if run.name == CPU.provider:
         return

@@ -1,5 +1,6 @@
-"""An inspection as text for the terminal."""
+"""An inspection in words and bars, and as text for the terminal."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,12 +8,13 @@ from itertools import groupby
 from operator import attrgetter
 
 from narrowcast.inspection import Guess, Inspection, TensorFacts
-from narrowcast.report.histogram import BELOW, bars
+from narrowcast.numeric.formats import format_of
 from narrowcast.report.text import counted, printable, size
 
 ROWS_SHOWN = 25
 BLOCKS = "·▁▂▃▄▅▆▇█"
 PARTS = 10
+BELOW = 2  # bars before the normal range: values that vanish, and subnormals
 HEADER = ("Type", "Shape", "Lowest", "Highest", "Exponents", "Overflow", "Vanish", "Error", "Name")
 GUESS_HEADER = ("Side", "Taken as", "Shape", "From", "Name")
 LEGEND = "Exponents: values that vanish, subnormals [the normal range] values that overflow."
@@ -24,13 +26,8 @@ def text(inspection: Inspection, *, everything: bool = False) -> str:
     groups = [[tensor] for tensor in tensors] if whole else _folded(tensors)
     shown = groups if whole else groups[:ROWS_SHOWN]
     types = [
-        (
-            share.type,
-            counted(share.tensors, "tensor"),
-            counted(share.elements, "value"),
-            size(share.bytes),
-        )
-        for share in inspection.types
+        (t.type, counted(t.tensors, "tensor"), counted(t.elements, "value"), size(t.bytes))
+        for t in inspection.types
     ]
     lines = [
         f"{inspection.source}: {counted(len(tensors), 'tensor')}, {size(inspection.size)}",
@@ -126,6 +123,26 @@ def _row(alike: list[TensorFacts]) -> tuple[str, ...]:
         *(costs if tensor.target else "---"),
         f"{name}  ({note})" if (note := remark(tensor)) else name,
     )
+
+
+def bars(tensor: TensorFacts, parts: int, levels: int) -> list[int]:
+    """Heights for what vanishes, subnormals, `parts` of the normal range, and what overflows.
+
+    The tallest is `levels`, and a bar with any value at all is at least 1. Without a target, the
+    range is that of the tensor's own type.
+    """
+    format = format_of(tensor.target or tensor.type)
+    lowest = 1 - format.bias if format.is_float else 0
+    span = math.frexp(format.max)[1] - lowest
+    counts = [0] * (BELOW + parts + 1)
+    for exponent, count in tensor.exponents.items():
+        part = min((exponent - lowest) * parts // span, parts - 1)
+        counts[BELOW + max(part, -1)] += count
+    counts[0], counts[-1] = tensor.vanished, tensor.overflowed
+    counts[1] -= tensor.vanished
+    counts[-2] = max(counts[-2] - tensor.overflowed, 0)
+    tallest = max(counts)
+    return [-(-count * levels // tallest) for count in counts]
 
 
 def _sparkline(tensor: TensorFacts) -> str:

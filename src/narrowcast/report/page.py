@@ -5,7 +5,7 @@ from functools import cache
 import jinja2
 
 from narrowcast.inspection import Inspection, TensorFacts
-from narrowcast.report import charts, findings, histogram, inspection, text
+from narrowcast.report import charts, findings, inspection, text
 from narrowcast.results import Comparison, Report
 
 HISTOGRAM_PARTS, HISTOGRAM_LEVELS = 30, 16
@@ -47,7 +47,7 @@ def _visible(value: object) -> object:
 
 def _outline(tensor: TensorFacts) -> tuple[str, str]:
     """SVG paths of a histogram's bars: those within the normal range, and those outside it."""
-    heights = histogram.bars(tensor, HISTOGRAM_PARTS, HISTOGRAM_LEVELS)
+    heights = inspection.bars(tensor, HISTOGRAM_PARTS, HISTOGRAM_LEVELS)
     strokes = [f"M{x}.5 {HISTOGRAM_LEVELS}v-{h + 1}" if h else "" for x, h in enumerate(heights)]
-    below = histogram.BELOW
+    below = inspection.BELOW
     return "".join(strokes[below:-1]), "".join(strokes[:below] + strokes[-1:])

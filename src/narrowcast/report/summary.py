@@ -24,7 +24,10 @@ def conversion(report: Report, address: str | None = None) -> str:
     ]
     if report.traffic_before and report.traffic_after is not None:
         head.append(_change("Activation traffic", report.traffic_before, report.traffic_after))
-    head += [*_shares(report), *_parts(report.parts)]
+    if shares := findings.shares(report):
+        counts = (f"{s.converted:,} of {counted(s.total, s.label)}" for s in shares)
+        head.append(f"Converted: {', '.join(counts)}")
+    head += _parts(report.parts)
     if check and check.outputs:
         head.append(f"{findings.evidence(check)}:")
         head += _differences(check.outputs, check.tolerance, OUTPUTS_SHOWN)
@@ -47,12 +50,6 @@ def comparison(result: Comparison) -> str:
 
 def _change(label: str, before: int, after: int) -> str:
     return f"{label}: {size(before)} -> {size(after)} ({after / max(before, 1):.0%})"
-
-
-def _shares(report: Report) -> Iterator[str]:
-    if shares := findings.shares(report):
-        counts = (f"{s.converted:,} of {counted(s.total, s.label)}" for s in shares)
-        yield f"Converted: {', '.join(counts)}"
 
 
 def _parts(parts: list[Report]) -> Iterator[str]:
@@ -88,9 +85,8 @@ def _differences(
 ) -> Iterator[str]:
     groups = findings.alike(findings.as_judged(differences, tolerance))
     for name, worst in groups[:limit]:
-        yield from _wrapped(
-            [f"  {shortened(name, LONGEST_NAME)}: {findings.figure(worst)}"], "    "
-        )
+        line = f"  {shortened(name, LONGEST_NAME)}: {findings.figure(worst)}"
+        yield from _wrapped([line], "    ")
     if rest := groups[limit:]:
         yield f"  and others, with errors up to {rest[0][1].error:.2g}"
 

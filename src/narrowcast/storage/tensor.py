@@ -27,6 +27,12 @@ def cut_short(path: Path) -> InputError:
     return InputError(f"{path}: the file is cut short; copy or download it again")
 
 
+def is_possible(shape: Sequence[int]) -> bool:
+    """Whether NumPy could make an array of this shape. An empty one is limited too."""
+    is_sound = len(shape) <= MAX_RANK and min(shape, default=0) >= 0
+    return is_sound and math.prod(filter(None, shape)) < 2**56
+
+
 class Computed:  # not an ABC, whose `isinstance` is slow for files of 100,000 tensors
     """Float32 values that are decoded from codes and scales whenever they are read."""
 

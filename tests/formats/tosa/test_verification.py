@@ -6,7 +6,7 @@ from support.tosa_graphs import Builder, attention, convnet, error, run
 
 import narrowcast
 from narrowcast.errors import InputError, ToleranceError
-from narrowcast.formats.tosa.comparison import compare_graphs
+from narrowcast.formats.tosa import compare_graphs
 from narrowcast.options import Checks, Options
 
 needs_reference_model = pytest.mark.skipif(

@@ -1,21 +1,13 @@
 """A TOSA model as a graph for the planner, with the way back from each name to its value."""
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping
 from math import prod
 
-from msgspec import Struct
-
-from narrowcast.formats.tosa.model import Block, Operator, TosaModel, format_of_tensor
-from narrowcast.formats.tosa.operators import (
-    MATMULS,
-    OPERATIONS,
-    SIGNATURES,
-    USES,
-    accumulator,
-    can_be_retyped,
-)
-from narrowcast.formats.tosa.reader import Table
+from narrowcast.formats.tosa import operators
+from narrowcast.formats.tosa.model import Block, Operator, TosaModel
+from narrowcast.formats.tosa.operators import MATMULS, SIGNATURES, USES, accumulator, can_be_retyped
+from narrowcast.formats.tosa.reader import malformed
+from narrowcast.formats.tosa.schema import FORMATS, Table
 from narrowcast.ir.graph import Graph, Node, Operation, Port, Role, TypeVariable, Use, Value
 from narrowcast.ir.traversal import touching
 from narrowcast.numeric.formats import FLOAT16, FLOAT64, Format
@@ -23,39 +15,26 @@ from narrowcast.numeric.modes import Mode
 from narrowcast.options import Options
 from narrowcast.reasons import Reason, Why
 from narrowcast.storage.pieces import Converted
-from narrowcast.storage.tensor import Tensor
 
-BOUNDS = {
-    "min_val": -1,
-    "max_val": 1,
-}  # CLAMP's attributes, and which way each points
+BOUNDS = {"min_val": -1, "max_val": 1}  # CLAMP's attributes, and which way each points
 COUNTED_AXES = 8  # real graphs have up to 6; a damaged shape must not overflow a float
 VARIABLE = Reason(Why.VARIABLE)
 type Scope = ChainMap[str, Value]
 
 
-class Wiring(Struct):
-    """What the names among an operator's or a block's inputs and outputs stand for."""
-
-    ports: list[Port] = []  # an operator's inputs, or a block's outputs
-    values: list[Value] = []  # an operator's outputs, or a block's inputs
-
-
 class Description:
     def __init__(self, model: TosaModel, options: Options) -> None:
-        self.model, self.accumulate = model, options.accumulate
+        self.model, self.options = model, options
         self.graph = Graph(options.policy.targets)
         self.graph.may_flush = True
         self._scopes = {block: number for number, block in enumerate(model.blocks, 1)}
         self._scopes[model.entries[0]] = 0  # the main graph
-        self.wiring: dict[Operator | Block, Wiring] = {}
         self.tables: dict[Value, Table] = {}  # of the values that are tensors
-        self.bounds: dict[Operator, dict[str, Tensor]] = {}
         for block in model.entries:
             scope = self._enter(block, ChainMap())
-            for value in self.wiring[block].values:
+            for value in block.values:
                 self.graph.add_input(value)
-            self.wiring[block].ports = list(map(self.graph.add_output, self._walk(block, scope)))
+            block.ports = list(map(self.graph.add_output, self._walk(block, scope)))
         for state in filter(self.is_variable, self.tables):
             for variable in touching(state):
                 variable.pin = VARIABLE
@@ -65,22 +44,22 @@ class Description:
         for name, tensor in block.tensors.items():
             if tensor.get("variable"):
                 scope[name] = self.graph.add_input(self._value(block, name))
-        self.wiring[block] = Wiring(values=self._define(block, block.inputs, scope))
+        block.values = self._define(block, block.table.get("inputs", []), scope)
         return scope
 
     def _walk(self, block: Block, scope: Scope) -> list[Value]:
         """Describe the block's operators, and give its results."""
         for operator in block.operators:
             inputs = self._find(operator.inputs, scope)
-            wiring = self.wiring[operator] = Wiring()
-            wiring.values = self._define(block, operator.outputs, scope)
+            outputs = operator.values = self._define(block, operator.outputs, scope)
             if operator.bodies:
                 self._control_flow(operator, inputs, scope)
-            elif operator.op == "CONST" and not inputs and self._are_tensors(wiring.values):
-                for value in wiring.values:
-                    self._constant(value)
+            elif operator.op == "CONST" and not inputs and self.tables.keys() >= set(outputs):
+                for value in outputs:
+                    value.tensor = self.model.stored(self.tables[value])
+                    self.graph.add_stored(value)
             else:
-                self._operator(operator, inputs, wiring.values)
+                self._operator(operator, inputs, outputs)
         return self._find(block.outputs, scope)
 
     def _value(self, block: Block, name: str) -> Value:
@@ -89,7 +68,7 @@ class Description:
         sizes = tensor.get("shape", ())
         shape = None if tensor.get("is_unranked") else tuple(n if n >= 0 else None for n in sizes)
         size = prod(n for n in sizes[:COUNTED_AXES] if n > 0)
-        value = Value(name, format_of_tensor(tensor), size)
+        value = Value(name, FORMATS.get(tensor.get("type", 0)), size)
         value.shape, value.scope, self.tables[value] = shape, self._scopes[block], tensor
         return value
 
@@ -99,31 +78,28 @@ class Description:
             if self.is_variable(value):
                 continue
             if value.name in scope.maps[0]:
-                raise self.model.malformed(f"{value.name!r} is produced twice")
+                raise malformed(self.model.path, f"{value.name!r} is produced twice")
             scope[value.name] = value
         return values
 
-    def _find(self, names: list[str], scope: Mapping[str, Value]) -> list[Value]:
+    def _find(self, names: list[str], scope: Scope) -> list[Value]:
         try:
             return [scope[name] for name in names]
         except KeyError as missing:
-            raise self.model.malformed(f"{missing} is used, but never produced") from None
-
-    def _are_tensors(self, values: Iterable[Value]) -> bool:
-        return all(value in self.tables for value in values)
+            raise malformed(self.model.path, f"{missing} is used, but never produced") from None
 
     def is_variable(self, value: Value) -> bool:
         return value in self.tables and bool(self.tables[value].get("variable"))
 
-    def _constant(self, value: Value) -> None:
-        value.tensor = self.model.stored(self.tables[value])
-        self.graph.add_stored(value)
-
     def _operator(self, operator: Operator, inputs: list[Value], outputs: list[Value]) -> None:
         name = outputs[0].name if outputs else operator.op
-        fixed = self._fixed_type(operator, inputs, outputs)
+        fixed = None  # why it cannot change its types
+        if any(map(self.is_variable, inputs + outputs)):
+            fixed = VARIABLE
+        elif not can_be_retyped(operator.op, inputs, outputs):
+            fixed = Reason(Why.TYPED_OPERATOR)
         role, letters = (Role.OTHER, "") if fixed else SIGNATURES[operator.op]
-        operation = OPERATIONS.get(operator.op, Operation.OTHER)
+        operation = operators.OPERATIONS.get(operator.op, Operation.OTHER)
         node = self.graph.add_node(name, operator.op, role, operation)
         takes_any_type = role in (Role.CAST, Role.SHAPE)
         typed = outputs if takes_any_type else inputs + outputs if fixed else inputs
@@ -136,7 +112,7 @@ class Description:
         }
         for value, letter in zip(inputs, letters or "d" * len(inputs), strict=True):
             variable = None if takes_any_type else variables.get(value.format)
-            self.wiring[operator].ports.append(node.read(value, variable, USES[letter]))
+            operator.ports.append(node.read(value, variable, USES[letter]))
         for value in outputs or [Value(name, None)]:  # the planner expects a result of every node
             variable = variables.get(value.format)
             node.write(value, variable if fixed or self._result_follows(node, variable) else None)
@@ -154,25 +130,16 @@ class Description:
         elif node.role is Role.CLIP and node.variables:
             self._clamp(operator, node)
 
-    def _fixed_type(
-        self, operator: Operator, inputs: list[Value], outputs: list[Value]
-    ) -> Reason | None:
-        """Why an operator cannot change its types, if it cannot."""
-        if any(map(self.is_variable, inputs + outputs)):
-            return VARIABLE
-        formats = ([value.format for value in side] for side in (inputs, outputs))
-        return None if can_be_retyped(operator.op, *formats) else Reason(Why.TYPED_OPERATOR)
-
     def _result_follows(self, node: Node, variable: TypeVariable | None) -> bool:
         """A MATMUL that accumulates in float32 gives float32, whatever it multiplies in."""
         if variable and node.op in MATMULS:
-            return accumulator(variable.target, self.accumulate) is variable.target
+            return accumulator(variable.target, self.options.accumulate) is variable.target
         return True
 
     def _terms(self, operator: Operator, node: Node) -> int | None:
         """How many values are added in 16 bits. Unknown counts as many, so the node stays wide."""
         target = node.variables[0].target
-        narrow = accumulator(target, self.accumulate) is FLOAT16
+        narrow = accumulator(target, self.options.accumulate) is FLOAT16
         if node.role is Role.MEAN:
             kernel = operator.attribute.get("kernel")
             return (prod(kernel[:2]) if kernel else None) if narrow else 1
@@ -183,12 +150,11 @@ class Description:
     def _clamp(self, operator: Operator, node: Node) -> None:
         """Show the planner the bounds that matter: not zero, and not one that means "no bound"."""
         [variable] = node.variables
-        self.bounds[operator] = {}
         for key, side in BOUNDS.items():
             name = f"{node.name}.{key}"
             table = self.tables[node.data[0]] | {"name": name, "shape": []}
             bound = self.model.stored(table | {"data": operator.attribute.get(key, b"")})
-            self.bounds[operator][key] = bound
+            operator.bounds[key] = bound
             reach = side * float(Converted(bound, FLOAT64, Mode()).read())
             if reach and reach < min(variable.source.max, variable.target.max):
                 value = self.graph.add_stored(Value(name, variable.source, tensor=bound))
@@ -197,20 +163,20 @@ class Description:
 
     def _control_flow(self, operator: Operator, inputs: list[Value], scope: Scope) -> None:
         """Each value that enters or leaves the bodies is a node, with one type on all sides."""
-        wiring, (first, second) = self.wiring[operator], operator.bodies
+        first, second = operator.bodies
         scopes = [self._enter(body, scope) for body in operator.bodies]
-        arguments = [self.wiring[body].values for body in operator.bodies]
+        arguments = [body.values for body in operator.bodies]
         is_loop = operator.op == "WHILE_LOOP"
         condition, passed = ([], inputs) if is_loop else (inputs[:1], inputs[1:])
         entering = self._crossings(operator, [passed], arguments)
-        wiring.ports = [Port(value, None) for value in condition] + [n.inputs[0] for n in entering]
+        operator.ports = [Port(v, None) for v in condition] + [node.inputs[0] for node in entering]
         results = list(map(self._walk, operator.bodies, scopes, strict=False))
-        self.wiring[first].ports = [Port(value, None, Use.SETTING) for value in results[0]]
-        leaving = self._crossings(operator, results[is_loop:], [wiring.values])
+        first.ports = [Port(value, None, Use.SETTING) for value in results[0]]
+        leaving = self._crossings(operator, results[is_loop:], [operator.values])
         for index, body in enumerate([second] if is_loop else operator.bodies):
-            self.wiring[body].ports = [node.inputs[index] for node in leaving]
+            body.ports = [node.inputs[index] for node in leaving]
         if is_loop:
-            self._check_alike(operator, [passed, wiring.values])
+            self._check_alike(operator, [passed, operator.values])
             for before, after in zip(entering, leaving, strict=True):
                 self.graph.tie(before.inputs[0].variable, after.inputs[0].variable)
 
@@ -232,7 +198,7 @@ class Description:
     def _check_alike(self, operator: Operator, sides: list[list[Value]]) -> None:
         if len({tuple(value.format for value in side) for side in sides}) > 1:
             body = operator.bodies[0].name
-            raise self.model.malformed(f"the operands of {operator.op} do not suit {body!r}")
+            raise malformed(self.model.path, f"the operands of {operator.op} do not suit {body!r}")
 
 
 def _size(value: Value, axis: int) -> int | None:

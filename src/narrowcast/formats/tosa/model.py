@@ -1,23 +1,22 @@
 """A decoded TOSA graph as blocks, whose names, order and nesting have been checked."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 from math import prod
 from pathlib import Path
 
 from msgspec import Struct
 
-from narrowcast.errors import InputError
-from narrowcast.formats.tosa import reader
-from narrowcast.formats.tosa.reader import Table
-from narrowcast.formats.tosa.schema import FORMATS, OPERATORS, TYPE_NAMES
-from narrowcast.numeric.formats import Format
-from narrowcast.storage.pieces import size_of
-from narrowcast.storage.tensor import MAX_RANK, Extent, Tensor
+from narrowcast.formats.tosa.reader import decode, malformed
+from narrowcast.formats.tosa.schema import FORMATS, OPERATORS, TYPE_NAMES, Table
+from narrowcast.formats.tosa.writer import encode
+from narrowcast.ir.graph import Port, Value
+from narrowcast.storage.pieces import Piece, size_of
+from narrowcast.storage.tensor import Extent, Tensor, is_possible
 
 MAX_NESTING = 64
-COPY = re.compile(r"(.*)_(?:fp32|fp16|bf16)(?:_\d+)?", re.DOTALL)  # as `casts` names them
+COPY = re.compile(r"(.*)_(?:fp32|fp16|bf16)(?:_\d+)?", re.DOTALL)  # as the emitter names them
 BODIES = {"COND_IF": ("then_graph", "else_graph"), "WHILE_LOOP": ("cond_graph", "body_graph")}
 
 
@@ -27,20 +26,24 @@ class Operator(Struct, eq=False):
     inputs: list[str]
     outputs: list[str]
     bodies: list[Block] = []
+    # The importer fills in what the inputs and the outputs stand for, and CLAMP's bounds.
+    ports: list[Port] = []
+    values: list[Value] = []
+    bounds: dict[str, Tensor] = {}
 
     @property
     def attribute(self) -> Table:
-        found: Table = self.table.get("attribute", {})
-        return found
+        return self.table.get("attribute") or {}
 
 
 class Block(Struct, eq=False):
     table: Table
     name: str
-    inputs: list[str]
     outputs: list[str]
     tensors: dict[str, Table]
     operators: list[Operator]  # in the order of execution
+    values: list[Value] = []  # its inputs, from the importer
+    ports: list[Port] = []  # its outputs, from the importer
 
 
 class TosaModel(Struct, frozen=True):
@@ -49,8 +52,14 @@ class TosaModel(Struct, frozen=True):
     blocks: list[Block]  # in the file's order
     entries: list[Block]  # those that are no operator's body
 
-    def malformed(self, cause: str) -> InputError:
-        return InputError(f"{self.path}: {cause}; export the graph again")
+    def encoded(self, tables: Mapping[Block, Table]) -> list[Piece]:
+        """The file, with these tables in place of its blocks' own."""
+        blocks = (tables.get(block, block.table) for block in self.blocks)
+        regions = [
+            region | {"blocks": [next(blocks) for _ in region.get("blocks", ())]}
+            for region in self.table["regions"]
+        ]
+        return encode(self.table | {"regions": regions})
 
     def constants(self) -> list[Tensor]:
         """The tensors with data, without copies. A repeated name is prefixed with its block's."""
@@ -65,16 +74,15 @@ class TosaModel(Struct, frozen=True):
     def stored(self, tensor: Table) -> Tensor:
         """A tensor's data, without its padding."""
         name, shape = tensor.get("name", ""), tuple(tensor.get("shape", ()))
-        data, format = tensor.get("data", b""), format_of_tensor(tensor)
-        if len(shape) > MAX_RANK or min(shape, default=0) < 0:
-            raise self.malformed(f"constant {name!r} has an impossible shape")
+        data, format = tensor.get("data", b""), FORMATS.get(tensor.get("type", 0))
+        if not is_possible(shape):
+            raise malformed(self.path, f"constant {name!r} has an impossible shape")
         type_name = "" if format else TYPE_NAMES[tensor.get("type", 0)]
         if format or type_name == "bool":
             size = prod(shape) * (format.itemsize if format else 1)
-            if size_of(data) < size or prod(filter(None, shape)) >= 2**56:
-                raise self.malformed(
-                    f"constant {name!r} holds {size_of(data):,} bytes, and its shape needs {size:,}"
-                )
+            if (held := size_of(data)) < size:
+                cause = f"constant {name!r} holds {held:,} bytes, and its shape needs {size:,}"
+                raise malformed(self.path, cause)
             data = Extent(data.path, data.offset, size) if size else b""
         return Tensor(name, format, shape, data, type_name)
 
@@ -87,19 +95,15 @@ def _is_copy(tensor: Table, block: Block) -> bool:
     return is_single and "data" in original and original.get("type") != tensor.get("type")
 
 
-def format_of_tensor(tensor: Table) -> Format | None:
-    return FORMATS.get(tensor.get("type", 0))
-
-
 def read(path: Path) -> TosaModel:
-    model = TosaModel(path, reader.read(path), [], [])
+    model = TosaModel(path, decode(path), [], [])
     by_region: dict[str, Block] = {}
     for region in model.table.get("regions", ()):
         blocks = [_block(model, table) for table in region.get("blocks", ())]
         model.blocks.extend(blocks)
         by_region.update({region.get("name", ""): block for block in blocks[:1]})
     if not model.blocks:
-        raise model.malformed("the graph has no blocks")
+        raise malformed(model.path, "the graph has no blocks")
     _link_bodies(model, {block.name: block for block in model.blocks} | by_region)
     for block in model.blocks:
         _sort(model, block)
@@ -109,23 +113,12 @@ def read(path: Path) -> TosaModel:
 def _block(model: TosaModel, table: Table) -> Block:
     tensors = {tensor.get("name", ""): tensor for tensor in table.get("tensors", ())}
     if len(tensors) < len(table.get("tensors", ())):
-        raise model.malformed("two tensors of one block have the same name")
-    operators = table.get("operators", ())
-    if any(tensor.get("type", 0) >= len(TYPE_NAMES) for tensor in tensors.values()):
-        raise reader.too_new(model.path, "a tensor's type")
-    if any(operator.get("op", 0) >= len(OPERATORS) for operator in operators):
-        raise reader.too_new(model.path, "an operator")
-    return Block(
-        table,
-        table.get("name", ""),
-        *_operands(table),
-        tensors,
-        [Operator(op, OPERATORS[op.get("op", 0)], *_operands(op)) for op in operators],
-    )
-
-
-def _operands(table: Table) -> tuple[list[str], list[str]]:
-    return table.get("inputs", []), table.get("outputs", [])
+        raise malformed(model.path, "two tensors of one block have the same name")
+    operators = [
+        Operator(op, OPERATORS[op.get("op", 0)], op.get("inputs", []), op.get("outputs", []))
+        for op in table.get("operators", ())
+    ]
+    return Block(table, table.get("name", ""), table.get("outputs", []), tensors, operators)
 
 
 def _link_bodies(model: TosaModel, by_name: dict[str, Block]) -> None:
@@ -135,7 +128,7 @@ def _link_bodies(model: TosaModel, by_name: dict[str, Block]) -> None:
             body = by_name.get(name := operator.attribute.get(key, ""))
             if body is None or body in nested:
                 fault = "does not exist" if body is None else "is the body of two operators"
-                raise model.malformed(f"the graph {name!r} {fault}")
+                raise malformed(model.path, f"the graph {name!r} {fault}")
             nested.add(body)
             operator.bodies.append(body)
     model.entries.extend(block for block in model.blocks if block not in nested)
@@ -144,7 +137,7 @@ def _link_bodies(model: TosaModel, by_name: dict[str, Block]) -> None:
         level = [body for block in level for op in block.operators for body in op.bodies]
         nested.difference_update(level)
     if nested:
-        raise model.malformed(f"a graph contains itself, or lies more than {MAX_NESTING} deep")
+        raise malformed(model.path, f"a graph is in itself, or more than {MAX_NESTING} deep")
 
 
 def _sort(model: TosaModel, block: Block) -> None:
@@ -164,7 +157,7 @@ def _sort(model: TosaModel, block: Block) -> None:
             block.operators = [block.operators[i] for i in TopologicalSorter(needs).static_order()]
         except CycleError as error:
             name = block.operators[error.args[1][0]].outputs[0]
-            raise model.malformed(f"the graph has a cycle through {name!r}") from None
+            raise malformed(model.path, f"the graph has a cycle through {name!r}") from None
 
 
 def _reads(operator: Operator) -> Iterator[str]:

@@ -1,8 +1,6 @@
 """What the TOSA specification says about the float types of each operator."""
 
-from typing import NamedTuple
-
-from narrowcast.ir.graph import Operation, Role, Use
+from narrowcast.ir.graph import Operation, Role, Use, Value
 from narrowcast.numeric.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_of
 
 FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
@@ -12,15 +10,10 @@ MATMULS = ("MATMUL", "MATMUL_T")  # they have no acc_type, and accumulate in the
 
 USES = {"d": Use.DATA, "s": Use.SETTING, "i": Use.INDEX}  # by a signature's letters
 
-
-class Signature(NamedTuple):
-    role: Role
-    inputs: str  # a letter of USES for each; empty for any number of data inputs
-
-
 # Operators whose floats all have one type, which may be any of FLOATS. Others keep their types.
+# Each has a role, and a letter of USES for each input; none for any number of data inputs.
 SIGNATURES = {
-    op: Signature(role, inputs)
+    op: (role, inputs)
     for ops, role, inputs in (
         ("CONV2D CONV3D DEPTHWISE_CONV2D TRANSPOSE_CONV2D", Role.PRODUCT, "dddss"),
         ("MATMUL MATMUL_T", Role.PRODUCT, "ddss"),
@@ -83,11 +76,12 @@ def accumulator(computed_in: Format, accumulate: Format | None) -> Format:
     return FLOAT16 if computed_in is accumulate is FLOAT16 else FLOAT32
 
 
-def can_be_retyped(op: str, inputs: list[Format | None], outputs: list[Format | None]) -> bool:
+def can_be_retyped(op: str, operands: list[Value], results: list[Value]) -> bool:
     """Whether this use of an operator stays valid in each of FLOATS."""
+    inputs, outputs = [v.format for v in operands], [v.format for v in results]
     if op not in SIGNATURES or not inputs or len(outputs) != 1:
         return False
-    letters = SIGNATURES[op].inputs or "d" * len(inputs)
+    letters = SIGNATURES[op][1] or "d" * len(inputs)
     if len(letters) != len(inputs):
         return False
     if op == "CAST":
@@ -95,7 +89,5 @@ def can_be_retyped(op: str, inputs: list[Format | None], outputs: list[Format | 
     data = {format for format, letter in zip(inputs, letters, strict=True) if letter == "d"}
     if op in MATMULS and data <= set(FLOATS):
         return set(inputs) == data and len(data) == 1 and outputs[0] in (FLOAT32, *data & {FLOAT16})
-    return (
-        len(data) == 1
-        and {format for format in inputs + outputs if format and format.is_float} <= data
-    )
+    floats = {format for format in inputs + outputs if format and format.is_float}
+    return len(data) == 1 and floats <= data

@@ -10,49 +10,29 @@ from typing import Any, BinaryIO
 from flatbuffers import packer, util
 
 from narrowcast.errors import InputError
-from narrowcast.formats.tosa.schema import (
-    BY_OFFSET,
-    DATA,
-    IDENTIFIER,
-    OPERATORS,
-    SCALARS,
-    STRING,
-    TABLES,
-    UNION,
-)
+from narrowcast.formats.tosa import schema
+from narrowcast.formats.tosa.schema import OPERATORS, SCALARS, TABLES, WORD, Table
 from narrowcast.storage.tensor import Extent
 
 PAGE, KEPT_PAGES = 4096, 1024
-
-# The fields that the file has, by name. An absent field stays absent, so nothing is invented.
-type Table = dict[str, Any]
-
-MAX_GRAPH_BYTES = 32 << 20  # without tensor data; 10,000 operators take about 3 MiB
 MAX_SHARING = 8  # tables may be shared, but a small file must not unfold into a large graph
 TABLE_BYTES = 16  # what even an empty table counts as
-WORD = packer.uoffset.size
+ENUMERATIONS = {"op": OPERATORS, "attribute_type": OPERATORS, "type": schema.TYPE_NAMES}
+TOO_NEW = "is not in the TOSA 1.1 schema, so the file is damaged or needs a newer narrowcast"
 
 
-class MalformedError(Exception):
-    """The cause, for `read` to put the file's name to."""
-
-
-def read(path: Path) -> Table:
+def decode(path: Path) -> Table:
     with path.open("rb") as file:
-        if not util.BufferHasIdentifier(file.read(2 * WORD), 0, IDENTIFIER):
+        if not util.BufferHasIdentifier(file.read(2 * WORD), 0, schema.IDENTIFIER):
             raise InputError(f"{path}: not a TOSA flatbuffer; write one with `tosa-translate`")
         try:
             return _Decoder(path, file).graph()
-        except (MalformedError, struct.error, UnicodeDecodeError) as error:
-            cause = error if isinstance(error, MalformedError) else "cut short or damaged"
-            raise InputError(f"{path}: {cause}; copy or export the graph again") from None
+        except struct.error, UnicodeDecodeError:
+            raise malformed(path, "cut short or damaged") from None
 
 
-def too_new(path: Path, what: str) -> InputError:
-    return InputError(
-        f"{path}: {what} is not in the TOSA 1.1 schema; "
-        "the file is damaged, or needs a newer narrowcast"
-    )
+def malformed(path: Path, cause: str) -> InputError:
+    return InputError(f"{path}: {cause}; copy or export the graph again")
 
 
 class _Decoder:
@@ -61,26 +41,22 @@ class _Decoder:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path, self._file, self._size = path, file, file.seek(0, os.SEEK_END)
         self._page = lru_cache(KEPT_PAGES)(lambda number: self._read(number * PAGE, 2 * PAGE))
-        self._budget = min(MAX_GRAPH_BYTES, MAX_SHARING * self._size)
+        self._budget = min(schema.MAX_GRAPH_BYTES, MAX_SHARING * self._size)
         self._layouts: dict[tuple[str, int], list[tuple[str, str, int]]] = {}
         self._strings: dict[int, str] = {}
         self._extents: list[Extent] = []
 
     def graph(self) -> Table:
-        root = self._follow(0)
-        self._check_version(root)
-        graph = self._table("Graph", root)
+        graph = self._table("Graph", self._follow(0))
+        if "version" not in graph:
+            raise malformed(self._path, "it has no version")
         self._extents.sort(key=lambda extent: extent.offset)
         if any(a.offset + a.size > b.offset for a, b in pairwise(self._extents)):
-            raise MalformedError("the data of two tensors overlaps")
+            raise malformed(self._path, "the data of two tensors overlaps")
         return graph
 
-    def _check_version(self, root: int) -> None:
-        """First, as other versions lay out the same tables differently."""
-        offsets = {field: offset for field, _, offset in self._layout("Graph", root)}
-        if "version" not in offsets:
-            raise MalformedError("it has no version")
-        version = self._table("Version", self._follow(root + offsets["version"]))
+    def _check_version(self, version: Table) -> None:
+        """It is the graph's first field, so no table that other versions lay out anew is read."""
         # Writers of 0.x left out a major version of zero.
         major, minor = version.get("major", 0), version.get("minor", 0)
         if major != 1 or minor not in (0, 1):
@@ -94,28 +70,28 @@ class _Decoder:
         self._spend(TABLE_BYTES + WORD * len(layout))
         table: Table = {}
         for field, kind, offset in layout:
-            kind = self._attribute_table(table) if kind == UNION else kind
-            table[field] = self._value(kind, position + offset)
-        if name == "Tensor":
-            self._locate_data(table)
+            kind = OPERATORS[table.get("attribute_type", 0)] if kind == "union" else kind
+            table[field] = value = self._value(kind, position + offset)
+            if field in ENUMERATIONS and value >= len(ENUMERATIONS[field]):
+                raise malformed(self._path, f"the {field} {value} {TOO_NEW}")
+        if name == "Version":
+            self._check_version(table)
+        elif name == "Tensor":
+            for field, (start, size) in schema.BY_OFFSET.items():
+                if table.get(start, 0) > 1 and table.get(size):
+                    table[field] = self._extent(table[start], table[size])
         return table
-
-    def _attribute_table(self, operator: Table) -> str:
-        tag: int = operator.get("attribute_type", 0)
-        if tag >= len(OPERATORS):
-            raise too_new(self._path, "an operator's attribute")
-        return OPERATORS[tag]
 
     def _layout(self, name: str, position: int) -> list[tuple[str, str, int]]:
         """The name, kind and offset of each field that a table has."""
         vtable = position - self._unpack(packer.soffset, position)[0]
         if (layout := self._layouts.get((name, vtable))) is None:
             if vtable < 0:
-                raise MalformedError("a table lies outside the file")
+                raise malformed(self._path, "a table lies outside the file")
             self._spend(size := self._unpack(packer.voffset, vtable)[0])
             offsets = self._unpack(struct.Struct(f"<{size // 2}H"), vtable)[2:]
             if any(offsets[len(TABLES[name]) :]):
-                raise too_new(self._path, f"a field of {name}")
+                raise malformed(self._path, f"a field of {name} {TOO_NEW}")
             fields = zip(TABLES[name].items(), offsets, strict=False)
             layout = [(field, kind, offset) for (field, kind), offset in fields if offset]
             self._layouts[name, vtable] = layout
@@ -128,9 +104,9 @@ class _Decoder:
         if kind in TABLES:
             return self._table(kind, position)
         length, start = self._unpack(packer.uoffset, position)[0], position + WORD
-        if kind == STRING:
+        if kind == "string":
             return self._string(start, length)
-        if kind == DATA:
+        if kind == "data":
             return self._extent(start, length)
         self._spend(WORD * length)
         if kind == "[int]":
@@ -143,14 +119,9 @@ class _Decoder:
             self._strings[start] = self._unpack(struct.Struct(f"{length}s"), start)[0].decode()
         return self._strings[start]
 
-    def _locate_data(self, tensor: Table) -> None:
-        for field, (offset, size) in BY_OFFSET.items():
-            if tensor.get(offset, 0) > 1 and tensor.get(size):
-                tensor[field] = self._extent(tensor[offset], tensor[size])
-
     def _extent(self, start: int, size: int) -> Extent:
         if start + size > self._size:
-            raise MalformedError("a tensor's data lies past the end of the file")
+            raise malformed(self._path, "a tensor's data lies past the end of the file")
         extent = Extent(self._path, start, size)
         if size:
             self._extents.append(extent)
@@ -172,5 +143,5 @@ class _Decoder:
     def _spend(self, size: int) -> None:
         self._budget -= size
         if self._budget < 0:
-            limit = f"{MAX_GRAPH_BYTES >> 20} MiB"
-            raise MalformedError(f"the graph is damaged, or past the limit of {limit} without data")
+            limit = f"the limit of {schema.MAX_GRAPH_BYTES >> 20} MiB without data"
+            raise malformed(self._path, f"the graph is damaged, or past {limit}")

@@ -1,14 +1,20 @@
 """The tables and enumerations of the TOSA 1.0 and 1.1 flatbuffer."""
 
+from typing import Any
+
 from flatbuffers import number_types
 
 from narrowcast.numeric.formats import BY_NAME
 
 IDENTIFIER = b"TOSA"
-ALIGNMENT = 8
+WORD, ALIGNMENT = 4, 8  # the bytes of a reference or a length, and what data is padded to
+MAX_GRAPH_BYTES = 32 << 20  # our limit, without tensor data; 10,000 operators take about 3 MiB
 
-# A field's kind is a key of SCALARS, the name of a table, either in brackets for a vector, or:
-STRING, DATA, UNION = "string", "data", "union"  # data: bytes that are aligned to 8
+# The fields that the file has, by name. An absent field stays absent, so nothing is invented.
+type Table = dict[str, Any]
+
+# A field's kind is a key of SCALARS, the name of a table, either in brackets for a vector,
+# "string", "union", or "data", which is aligned bytes.
 SCALARS = {
     "bool": number_types.BoolFlags,
     "ubyte": number_types.Uint8Flags,

@@ -9,24 +9,14 @@ from typing import Any
 import numpy as np
 from flatbuffers import Builder, packer
 
-from narrowcast.formats.tosa.reader import MAX_GRAPH_BYTES, WORD, Table
-from narrowcast.formats.tosa.schema import (
-    ALIGNMENT,
-    BY_OFFSET,
-    DATA,
-    IDENTIFIER,
-    OPERATORS,
-    SCALARS,
-    STRING,
-    TABLES,
-    UNION,
-)
+from narrowcast.formats.tosa import schema
+from narrowcast.formats.tosa.schema import ALIGNMENT, OPERATORS, SCALARS, TABLES, WORD, Table
 from narrowcast.storage.pieces import Piece, size_of
 from narrowcast.storage.tensor import Extent
 
-MAX_INLINE_BYTES = Builder.MAX_BUFFER_SIZE - 4 * MAX_GRAPH_BYTES
-SHARED = {STRING, "[int]", "[string]", "Location"} | {
-    op for op in OPERATORS if DATA not in TABLES[op].values()
+MAX_INLINE_BYTES = Builder.MAX_BUFFER_SIZE - 4 * schema.MAX_GRAPH_BYTES
+SHARED = {"string", "[int]", "[string]", "Location"} | {
+    op for op in OPERATORS if "data" not in TABLES[op].values()
 }
 
 
@@ -38,7 +28,7 @@ def encode(graph: Table) -> list[Piece]:
         for block in region.get("blocks", ())
         for tensor in block.get("tensors", ())
     ]
-    size = sum(size_of(tensor.get(field, b"")) for tensor in tensors for field in BY_OFFSET)
+    size = sum(size_of(tensor.get(key, b"")) for tensor in tensors for key in schema.BY_OFFSET)
     return _Encoder(all_by_offset=size > MAX_INLINE_BYTES).graph(graph)
 
 
@@ -66,7 +56,7 @@ class _Encoder:
 
     def graph(self, graph: Table) -> list[Piece]:
         self._builder.Prep(ALIGNMENT, 0)  # makes the head's length a multiple of it
-        self._builder.Finish(self._table("Graph", graph), IDENTIFIER)
+        self._builder.Finish(self._table("Graph", graph), schema.IDENTIFIER)
         head = bytearray(self._builder.Output())
         for from_end in self._offsets:
             [position] = packer.uint64.unpack_from(head, len(head) - from_end)
@@ -77,10 +67,9 @@ class _Encoder:
     def _table(self, name: str, table: Table) -> int:
         builder, fields = self._builder, TABLES[name]
         table, moved = self._moved_outside(table) if name == "Tensor" else (table, [])
+        attribute = OPERATORS[table.get("attribute_type", 0)]
         references = {
-            field: self._reference(OPERATORS[table.get("attribute_type", 0)], value)
-            if fields[field] == UNION
-            else self._reference(fields[field], value)
+            field: self._reference(attribute if fields[field] == "union" else fields[field], value)
             for field, value in table.items()
             if fields[field] not in SCALARS
         }
@@ -100,7 +89,7 @@ class _Encoder:
     def _moved_outside(self, tensor: Table) -> tuple[Table, list[str]]:
         """The tensor without its data by offset, and the offset fields that then need a base."""
         tensor, moved = dict(tensor), []
-        for field, (offset, size) in BY_OFFSET.items():
+        for field, (offset, size) in schema.BY_OFFSET.items():
             data = tensor.get(field, b"")
             by_offset = tensor.get(offset, 0) > 1 and (tensor.get(size) or not size_of(data))
             if by_offset or (self._all_by_offset and size_of(data)):
@@ -121,9 +110,9 @@ class _Encoder:
         builder = self._builder
         if kind in TABLES:
             return self._table(kind, value)
-        if kind == STRING:
+        if kind == "string":
             return int(builder.CreateString(value))
-        if kind == DATA:
+        if kind == "data":
             length = bytes(ALIGNMENT - WORD) + packer.uoffset.pack(_length(value))
             self._vectors.add(length)
             return int(WORD - self._vectors.add(value))

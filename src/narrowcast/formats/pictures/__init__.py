@@ -1,1 +1,0 @@
-"""Pictures as the input tensors of models."""
