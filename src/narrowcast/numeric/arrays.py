@@ -10,19 +10,11 @@ from msgspec import Struct
 from numpy import empty, ndarray  # `np.` lookups would be a measurable part of a small cast
 
 from narrowcast.errors import InputError, RangeError, UsageError
+from narrowcast.numeric import operands
 from narrowcast.numeric.formats import Format, format_of
 from narrowcast.numeric.kernels import Kernel, building, converter, stream_key
 from narrowcast.numeric.modes import Mode, Overflow, Rounding
-from narrowcast.numeric.operands import (
-    Access,
-    Array,
-    address,
-    as_array,
-    format_of_values,
-    is_torch,
-    patterns,
-    to_torch,
-)
+from narrowcast.numeric.operands import Access, Array, address, as_array, is_torch, patterns
 from narrowcast.numeric.threads import SMALLEST_BLOCK, thread_pool
 
 SMALL = 2 * SMALLEST_BLOCK  # bytes read and written; less is converted on the calling thread
@@ -62,10 +54,12 @@ def cast(
     values = x if type(x) is ndarray else as_array(x)
     conversion = _prepare(values.dtype, to, rounding, overflow, flush_subnormals)
     key = _key(seed) if rounding == "stochastic" else 0
+    if not conversion.native:  # kernels know only this machine's byte order
+        values = patterns(values).astype(f"u{values.itemsize}").view(conversion.source.dtype)
     if out is not None:
         _cast_into(_writable(out, values, conversion.target), values, conversion, key)
         return out
-    if values.flags.c_contiguous and conversion.native:
+    if values.flags.c_contiguous:
         result = empty(values.shape, conversion.dtype)
         overflowed = conversion.flat(values, result, key)
     else:
@@ -73,13 +67,16 @@ def cast(
         overflowed = conversion.strided(values, result, key)
     if overflowed and overflow == "raise":
         raise _range_error(conversion, values, key, overflowed)
-    return result if values is x or not is_torch(x) else to_torch(result, conversion.target)
+    if values is x or not is_torch(x):
+        return result
+    return operands.to_torch(result, conversion.target)
 
 
 def _cast_into(out: Array, values: Array, conversion: Conversion, key: int) -> None:
-    result = np.empty_like(values, conversion.dtype) if np.may_share_memory(values, out) else out
-    plain = values.flags.c_contiguous and result.flags.c_contiguous and result.dtype.isnative
-    run = conversion.flat if plain and conversion.native else conversion.strided
+    is_direct = out.dtype.isnative and not np.may_share_memory(values, out)
+    result = out if is_direct else np.empty_like(values, conversion.dtype)
+    plain = values.flags.c_contiguous and result.flags.c_contiguous
+    run = conversion.flat if plain else conversion.strided
     if (overflowed := run(values, result, key)) and conversion.mode.overflow == "raise":
         raise _range_error(conversion, values, key, overflowed)
     if result is not out:
@@ -94,7 +91,7 @@ class Conversion(Struct, frozen=True):
     mode: Mode
     dtype: np.dtype[Any]  # the target's
     native: bool  # whether the values are in this machine's byte order
-    kernel: Kernel  # for contiguous values in this machine's byte order
+    kernel: Kernel  # for contiguous values
 
     def flat(self, values: Array, out: Array, key: int) -> int:
         """For arrays that suit `kernel`."""
@@ -117,10 +114,7 @@ class Conversion(Struct, frozen=True):
             patterns(out)[...] = result
             return overflowed
         values, out = self._in_rows(patterns(values), patterns(out))
-        access = (
-            Access(side.strides[-1] != side.itemsize, not side.dtype.isnative, side.ndim == 1)
-            for side in (values, out)
-        )
+        access = (Access(a.strides[-1] != a.itemsize, whole=a.ndim == 1) for a in (values, out))
         kernel = converter(self.source, self.target, self.mode, tuple(access))
         head = [kernel.compiled().address, id(values), id(out), key, values.size]
         axes = np.array([values.shape, values.strides, out.strides], np.int64).T[::-1]
@@ -142,7 +136,8 @@ class Conversion(Struct, frozen=True):
 def _prepare(
     dtype: np.dtype[Any], to: object, rounding: Rounding, overflow: Overflow, flush: bool
 ) -> Conversion:
-    target, source, mode = format_of(to), format_of_values(dtype), Mode(rounding, overflow, flush)
+    target, source = format_of(to), operands.format_of_values(dtype)
+    mode = Mode(rounding, overflow, flush)
     with building:  # this may import ml_dtypes, and a fork during an import would hang the child
         result_type = target.dtype
     kernel = converter(source, target, mode)
@@ -168,7 +163,7 @@ def _writable(out: Any, values: Array, target: Format) -> Array:
 def _range_error(conversion: Conversion, values: Array, key: int, count: int) -> RangeError:
     """Kernels only count, so the first value that does not fit is found by bisection."""
     kernel, target = conversion.kernel, conversion.target
-    flat = np.ascontiguousarray(values, values.dtype.newbyteorder("=")).reshape(-1)
+    flat = values.ravel()
     scratch = np.empty(flat.size // 2, target.dtype)
     first, size = 0, flat.size
     while half := size // 2:

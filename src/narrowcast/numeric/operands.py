@@ -21,7 +21,6 @@ class Access(NamedTuple):
     """How a kernel reaches the values of a row."""
 
     strided: bool = False
-    swapped: bool = False
     whole: bool = False  # the row is the whole array, so it pays to prefetch
     in_blocks: bool = False  # the count is a multiple of the vector's width
     in_runs: bool = False  # runs of values lie back to back, and each has its own totals
@@ -68,9 +67,8 @@ def _from_torch(tensor: Any) -> Array:
         plain = tensor.detach().resolve_neg()
         if format is None:
             return np.asarray(plain.numpy())
-        return np.asarray(plain.view(getattr(torch, f"int{format.bits}")).numpy()).view(
-            format.dtype
-        )
+        integers = plain.view(getattr(torch, f"int{format.bits}"))
+        return np.asarray(integers.numpy()).view(format.dtype)
     except (RuntimeError, TypeError) as error:
         raise InputError(f"cannot read this tensor as an array: {error}") from error
 

@@ -117,7 +117,7 @@ def test_overlapping_members_are_refused(tmp_path):
 
 
 def test_a_type_that_pnnx_lacks_is_refused(tmp_path):
-    with pytest.raises(InputError, match="pnnx has no float8"):
+    with pytest.raises(InputError, match="cannot go from float32 to float8"):
         narrowcast.convert(linear(tmp_path), to="e4m3")
 
 

@@ -9,7 +9,8 @@ from narrowcast.errors import InputError
 from narrowcast.formats.pnnx.values import TypedShape, typed_shape
 from narrowcast.storage.archive import read_members, unpacked
 from narrowcast.storage.parampair import Line, Pair, existing_pair, read_param
-from narrowcast.storage.tensor import Extent, Tensor
+from narrowcast.storage.pieces import Converted
+from narrowcast.storage.tensor import Extent, Tensor, is_possible
 
 WEIGHT, OPERAND, ROLE = "@", "#", "$"  # how an item's key starts, unless it is a parameter
 INPUT, OUTPUT = "pnnx.Input", "pnnx.Output"
@@ -21,6 +22,7 @@ class PnnxModel(Struct, frozen=True):
     members: dict[str, Extent]  # of the archive, in its order
     operands: dict[str, TypedShape] = {}  # shapeless ones are absent
     weights: dict[str, tuple[Line, Tensor]] = {}
+    converted: dict[str, Converted] = {}  # the weights that `retype` changed
 
 
 def weight_name(operator: Line, key: str) -> str:
@@ -65,7 +67,7 @@ def _add_weight(model: PnnxModel, operator: Line, name: str, declared: TypedShap
     if name in model.weights:
         raise _malformed(model, operator, f"two weights are called {name!r}")
     shape = tuple(int(size) if size.isdigit() else -1 for size in declared.dimensions)
-    if -1 in shape or prod(size or 1 for size in shape) >= 2**56:
+    if not is_possible(shape):
         raise _malformed(model, operator, f"weight {name!r} has an impossible shape")
     if stored != prod(shape) * row.size:
         held = f"holds {stored:,} bytes" if member else "is missing"

@@ -6,16 +6,16 @@ stays wide when one of its weights does, or when it holds a number that would ov
 
 import re
 
-from msgspec import Struct
+from msgspec.structs import replace
 
-from narrowcast.errors import InputError
+from narrowcast.formats import refuse_other_targets
 from narrowcast.formats.pnnx.model import INPUT, OPERAND, ROLE, WEIGHT, PnnxModel, weight_name
 from narrowcast.formats.pnnx.values import TYPE_OF_FORMAT, TypedShape
 from narrowcast.numeric.formats import Format
 from narrowcast.options import Options
 from narrowcast.planning.weights import constraints_for, measure_wanted, plan_weights
 from narrowcast.reasons import Reason, Why
-from narrowcast.results import Decision
+from narrowcast.results import Decision, Report
 from narrowcast.storage.parampair import Line, with_weights
 from narrowcast.storage.pieces import Converted
 
@@ -23,16 +23,9 @@ from narrowcast.storage.pieces import Converted
 FLOAT_LITERAL = re.compile(r"(?<![\w.])\d+(?:\.\d*(?:e[-+]?\d+)?|e[-+]?\d+)", re.ASCII)
 
 
-class Retyped(Struct, frozen=True):
-    operators: list[Line]
-    operands: dict[str, TypedShape]
-    converted: dict[str, Converted]
-    decisions: list[Decision]
-    notes: list[str]
-
-
-def retype(model: PnnxModel, options: Options) -> Retyped:
-    _refuse_other_targets(model, options)
+def retype(model: PnnxModel, options: Options) -> tuple[PnnxModel, Report]:
+    """The new model, and a report that lacks only its files."""
+    refuse_other_targets(model.files.param, options, TYPE_OF_FORMAT, TYPE_OF_FORMAT)
     weights = [tensor for _, tensor in model.weights.values()]
     owners = with_weights(model.operators, model.weights.values())
     constraints = constraints_for(model.weights, options.policy, {}, operators=owners)
@@ -52,18 +45,13 @@ def retype(model: PnnxModel, options: Options) -> Retyped:
                 reason = of_weights.get(operator.name) or _overflowing_literal(operator, target)
             after = source if reason else target
             operands[name] = operands[name]._replace(type=TYPE_OF_FORMAT[after])
-            decisions.append(_decision(operator, source, after, reason))
-    operators = [_respelled(line, model, operands, converted) for line in model.operators]
-    return Retyped(operators, operands, converted, decisions, plan.notes)
-
-
-def _refuse_other_targets(model: PnnxModel, options: Options) -> None:
-    for target in options.policy.targets.values():
-        if target not in TYPE_OF_FORMAT:
-            raise InputError(
-                f"{model.files.param}: pnnx has no {target}; "
-                f"choose from {', '.join(row.name for row in TYPE_OF_FORMAT)}"
-            )
+            decision = Decision("input", operator.name, source.name, after.name, reason)
+            if operator.type != INPUT:
+                decision.kind, decision.op = "node", operator.type
+            decisions.append(decision)
+    new = replace(model, operands=operands, converted=converted)
+    new = replace(new, operators=[_respelled(line, model, new) for line in model.operators])
+    return new, Report("pnnx", None, None, model.files.size, 0, decisions, notes=plan.notes)
 
 
 def _overflowing_literal(operator: Line, target: Format) -> Reason | None:
@@ -73,30 +61,19 @@ def _overflowing_literal(operator: Line, target: Format) -> Reason | None:
     return Reason(Why.PARAMETER, target.name) if too_large else None
 
 
-def _decision(operator: Line, source: Format, after: Format, reason: Reason | None) -> Decision:
-    if operator.type == INPUT:
-        return Decision("input", operator.name, source.name, after.name, reason)
-    return Decision("node", operator.name, source.name, after.name, reason, operator.type)
-
-
-def _respelled(
-    operator: Line,
-    model: PnnxModel,
-    operands: dict[str, TypedShape],
-    converted: dict[str, Converted],
-) -> Line:
+def _respelled(operator: Line, old: PnnxModel, new: PnnxModel) -> Line:
     # `Tensor.to`, `torch.zeros` and the like name their output's type in a parameter.
     dtypes = {
-        model.operands[name].type.torch_name: operands[name].type.torch_name
+        old.operands[name].type.torch_name: new.operands[name].type.torch_name
         for name in operator.outputs
-        if name in operands
+        if name in new.operands
     }
 
     def respell(item: str) -> str:
         key, _, text = item.partition("=")
         if key.startswith(OPERAND):
-            return f"{key}={operands[key[1:]]}"
-        if key.startswith(WEIGHT) and (piece := converted.get(weight_name(operator, key))):
+            return f"{key}={new.operands[key[1:]]}"
+        if key.startswith(WEIGHT) and (piece := new.converted.get(weight_name(operator, key))):
             declared = TypedShape(tuple(map(str, piece.tensor.shape)), TYPE_OF_FORMAT[piece.target])
             return f"{key}={declared}"
         return f"{key}={dtypes[text]}" if key == "dtype" and text in dtypes else item

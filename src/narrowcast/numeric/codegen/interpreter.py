@@ -10,16 +10,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from narrowcast.numeric.codegen.lanes import (
-    HISTOGRAM,
-    TOTALS,
-    Lanes,
-    Loop,
-    Operand,
-    Reduction,
-    Step,
-    unsigned,
-)
+from narrowcast.numeric.codegen.lanes import HISTOGRAM, TOTALS, Lanes, Loop, Operand, Step, unsigned
 from narrowcast.numeric.operands import Array
 
 FUNCTIONS: dict[str, np.ufunc] = {
@@ -80,7 +71,7 @@ class ArrayLoop(Loop):
     def branch(self, mask: Lanes, rare: Callable[[], None], usual: Callable[[], None]) -> None:
         (rare if mask.value.any() else usual)()
 
-    def total(self, name: str, lanes: Lanes, reduction: Reduction, initial: float) -> None:
+    def total(self, name: str, lanes: Lanes, reduction: str, initial: float) -> None:
         counts, filled = self._counts, self._counts > 0  # `reduceat` has no result for an empty run
         self.totals[name] = totals = np.full(len(counts), initial, f"{lanes.dtype.kind}8")
         starts = (counts.cumsum() - counts)[filled]
@@ -117,15 +108,6 @@ class ArrayLanes(Lanes):
 
     def shuffled(self, positions: Sequence[int]) -> Lanes:
         return ArrayLanes(self.value[list(positions)])
-
-    def halves(self) -> tuple[Lanes, Lanes]:
-        half = unsigned(self.bits // 2)
-        return (self >> self.bits // 2).astype(half), self.astype(half)
-
-    def leading_zeros(self) -> Lanes:
-        top, bottom = (np.frexp(half.value)[1] for half in self.halves())  # their bit lengths
-        length = np.where(top, top + self.bits // 2, bottom)
-        return ArrayLanes((self.bits - length).astype(self.dtype))
 
     def _binary(self, operation: str, other: Operand) -> Lanes:
         assert operation != "lshr" or self.dtype.kind == "u"  # NumPy would extend the sign

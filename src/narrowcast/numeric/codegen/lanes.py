@@ -5,14 +5,13 @@ There are two implementations. One emits LLVM instructions, and one computes wit
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 type Operand = Lanes | float
 type Combine = Callable[[Lanes, Lanes], Lanes]
-type Reduction = Literal["add", "minimum", "maximum"]
 type Step = Callable[[Any], None]  # what a kernel does with one vector; it takes a Loop
 
 # What a step can total, in the order of RoundingStats.
@@ -27,6 +26,10 @@ HISTOGRAM = (4, 2048)
 
 def unsigned(bits: int) -> np.dtype[Any]:
     return np.dtype(f"u{bits // 8}")
+
+
+def _operator(operation: str) -> Callable[[Lanes, Operand], Lanes]:
+    return lambda lanes, other: lanes._binary(operation, other)
 
 
 class Lanes(ABC):
@@ -64,71 +67,35 @@ class Lanes(ABC):
     def shuffled(self, positions: Sequence[int]) -> Lanes: ...
 
     @abstractmethod
-    def halves(self) -> tuple[Lanes, Lanes]:
-        """The top and the bottom half of each lane."""
-
-    @abstractmethod
-    def leading_zeros(self) -> Lanes: ...
-
-    @abstractmethod
     def _binary(self, operation: str, other: Operand) -> Lanes:
         """`operation` is a relation such as "<", or the name of an instruction in llvmlite."""
 
-    def __add__(self, other: Operand) -> Lanes:
-        return self._binary("add", other)
-
-    def __sub__(self, other: Operand) -> Lanes:
-        return self._binary("sub", other)
+    add = __add__ = _operator("add")
+    __sub__ = _operator("sub")
+    __mul__ = _operator("mul")
+    __truediv__ = _operator("div")
+    __and__ = _operator("and_")
+    __or__ = _operator("or_")
+    __xor__ = _operator("xor")
+    __lshift__ = _operator("shl")
+    __rshift__ = _operator("lshr")
+    __lt__ = _operator("<")
+    __le__ = _operator("<=")
+    __gt__ = _operator(">")
+    __ge__ = _operator(">=")
+    equals = _operator("==")
 
     def __rsub__(self, other: float) -> Lanes:
         return self.like(other) - self
 
-    def __mul__(self, other: Operand) -> Lanes:
-        return self._binary("mul", other)
-
-    def __truediv__(self, other: Operand) -> Lanes:
-        return self._binary("div", other)
-
-    def __and__(self, other: Operand) -> Lanes:
-        return self._binary("and_", other)
-
-    def __or__(self, other: Operand) -> Lanes:
-        return self._binary("or_", other)
-
-    def __xor__(self, other: Operand) -> Lanes:
-        return self._binary("xor", other)
-
-    def __lshift__(self, other: Operand) -> Lanes:
-        return self._binary("shl", other)
-
-    def __rshift__(self, other: Operand) -> Lanes:
-        return self._binary("lshr", other)
-
     def __invert__(self) -> Lanes:
         return self ^ -1
-
-    def __lt__(self, other: Operand) -> Lanes:
-        return self._binary("<", other)
-
-    def __le__(self, other: Operand) -> Lanes:
-        return self._binary("<=", other)
-
-    def __gt__(self, other: Operand) -> Lanes:
-        return self._binary(">", other)
-
-    def __ge__(self, other: Operand) -> Lanes:
-        return self._binary(">=", other)
-
-    def equals(self, other: Operand) -> Lanes:
-        return self._binary("==", other)
 
     def minimum(self, other: Operand) -> Lanes:
         return self.replaced(self > other, other)
 
     def maximum(self, other: Operand) -> Lanes:
         return self.replaced(self < other, other)
-
-    add = __add__
 
     def tile(self, times: int) -> Lanes:
         return self.shuffled([*range(self.width)] * times)
@@ -168,8 +135,8 @@ class Loop(ABC):
         """Run `rare` if any lane of the mask is set, and `usual` otherwise."""
 
     @abstractmethod
-    def total(self, name: str, lanes: Lanes, reduction: Reduction, initial: float) -> None:
-        """Reduce the lanes of all iterations to the result of this name in TOTALS."""
+    def total(self, name: str, lanes: Lanes, reduction: str, initial: float) -> None:
+        """Reduce all iterations to this field of TOTALS, by the method `reduction` of Lanes."""
 
     def sum(self, name: str, lanes: Lanes) -> None:
         self.total(name, lanes, "add", 0)

@@ -5,7 +5,6 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import c_uint64, c_void_p
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -14,15 +13,7 @@ import numpy.typing as npt
 from llvmlite import ir
 
 from narrowcast.numeric.codegen.cpu import Cpu
-from narrowcast.numeric.codegen.lanes import (
-    HISTOGRAM,
-    TOTALS,
-    Combine,
-    Lanes,
-    Loop,
-    Reduction,
-    Step,
-)
+from narrowcast.numeric.codegen.lanes import HISTOGRAM, TOTALS, Combine, Lanes, Loop, Step
 from narrowcast.numeric.codegen.vectors import INDEX, Vector, vector_type
 from narrowcast.numeric.operands import PLAIN, Access, Array, address
 
@@ -102,8 +93,7 @@ class VectorLoop(Loop):
             if self._access[SOURCE].whole:
                 self._prefetch(place, np.dtype(dtype).itemsize, vector.count)
             value = emit.load(place, align=1, typ=vector)
-        lanes = Vector(emit, value, np.dtype(dtype))
-        return lanes.byteswapped() if self._access[SOURCE].swapped else lanes
+        return Vector(emit, value, np.dtype(dtype))
 
     def scale(self, *, shared: bool = False) -> Lanes:
         """A float32 from the extra operand, which has one for each vector, or one `shared`."""
@@ -112,10 +102,8 @@ class VectorLoop(Loop):
         return Vector(self._builder, self._builder.load(place, typ=vector), np.dtype(np.float32))
 
     def store(self, lanes: Lanes) -> None:
-        emit, access = self._builder, self._access[DESTINATION]
-        vector = Vector(emit, lanes.value, lanes.dtype)
-        value = (vector.byteswapped() if access.swapped else vector).value
-        if access.strided:
+        emit, value = self._builder, lanes.value
+        if self._access[DESTINATION].strided:
             for lane, place in self._lane_places(DESTINATION):
                 emit.store(emit.extract_element(value, lane), place, align=1)
         else:
@@ -144,7 +132,7 @@ class VectorLoop(Loop):
                 with block:
                     emit()
 
-    def total(self, name: str, lanes: Lanes, reduction: Reduction, initial: float) -> None:
+    def total(self, name: str, lanes: Lanes, reduction: str, initial: float) -> None:
         combine: Combine = getattr(Lanes, reduction)
         if name not in self._totals:
             with self._builder.goto_entry_block():
@@ -196,17 +184,18 @@ def build(
     """
     module = ir.Module()
     module.triple = cpu.triple
-    function = ir.Function(module, SIGNATURE, ENTRY)
-    function.attributes.add("nounwind")
-    builder = ir.IRBuilder(function.append_basic_block())
+    builder = new_function(module, SIGNATURE, ENTRY)
+    function = builder.function
     count, totals = function.args[2], function.args[4]
 
+    def repeat(start: ir.Value, stop: ir.Value, lanes: int) -> dict[str, tuple[Lanes, Combine]]:
+        with _counting(builder, start, stop, lanes) as index:
+            step(loop := VectorLoop(cpu, access, builder, index, lanes))
+        return loop.results()
+
     whole = builder.and_(count, WORD(-width))
-    loop = partial(VectorLoop, cpu, access)
-    body = _repeat(builder, step, WORD(0), whole, width, loop).results()
-    tail = {}
-    if not access[SOURCE].in_blocks:
-        tail = _repeat(builder, step, whole, count, 1, loop).results()
+    body = repeat(WORD(0), whole, width)
+    tail = {} if access[SOURCE].in_blocks else repeat(whole, count, 1)
     fields = []
     for position, name in enumerate(TOTALS[: 1 + max(map(TOTALS.index, body), default=0)]):
         lanes, combine = body.get(name, (None, None))
@@ -221,25 +210,16 @@ def build(
     return module, np.dtype(fields)
 
 
-def _repeat(
-    builder: ir.IRBuilder,
-    step: Step,
-    start: ir.Value,
-    stop: ir.Value,
-    width: int,
-    new_loop: Callable[..., VectorLoop],
-) -> VectorLoop:
-    with _counting(builder, start, stop, width) as index:
-        step(loop := new_loop(builder, index, width))
-    return loop
+def new_function(module: ir.Module, signature: ir.FunctionType, name: str) -> ir.IRBuilder:
+    function = ir.Function(module, signature, name)
+    function.attributes.add("nounwind")
+    return ir.IRBuilder(function.append_basic_block())
 
 
 def _add_each_run(kernel: ir.Function, totals: int) -> None:
     """A file may hold 100,000 small tensors, and a call from Python costs more than each."""
-    function = ir.Function(kernel.module, EACH_RUN_SIGNATURE, EACH_RUN)
-    function.attributes.add("nounwind")
-    emit = ir.IRBuilder(function.append_basic_block())
-    source, itemsize, edges, runs, table = function.args
+    emit = new_function(kernel.module, EACH_RUN_SIGNATURE, EACH_RUN)
+    source, itemsize, edges, runs, table = emit.function.args
     with _counting(emit, WORD(0), runs, 1) as run:
         places = (emit.gep(edges, [at], source_etype=WORD) for at in (run, emit.add(run, WORD(1))))
         start, end = (emit.load(place, typ=WORD) for place in places)

@@ -5,17 +5,9 @@ a shift to the right, and a carry out of the mantissa steps into the next expone
 """
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from narrowcast.numeric.codegen.floats import (
-    CARRIERS,
-    code_of,
-    is_prefix,
-    magnitude_of,
-    max_code,
-    quiet_bit,
-    sign_bit,
-)
+from narrowcast.numeric.codegen import floats
+from narrowcast.numeric.codegen.floats import CARRIERS, code_of, magnitude_of, max_code, sign_bit
 from narrowcast.numeric.codegen.lanes import Lanes, Loop, Operand, unsigned
 from narrowcast.numeric.formats import FLOAT16, FLOAT32, FLOAT64, Format
 from narrowcast.numeric.modes import Mode
@@ -40,18 +32,12 @@ class Rounder(Struct, frozen=True):
             if self._is_native():
                 narrower = _to_odd_float32(value) if carrier.bits > 2 * target.bits else value
                 return narrower.astype(target.dtype).view(unsigned(target.bits))
-            if is_prefix(target, carrier):
+            if floats.is_prefix(target, carrier):
                 rounded = self._shifted(pattern, carrier.bits - target.bits, _is_negative(pattern))
                 return rounded.astype(unsigned(target.bits))
             if self.mode.rounding == "nearest-even" and target.bits <= 8:
                 code, _ = round_by_adding(magnitude_of(value).view(value.dtype), target)
                 return self._signed(code, _is_negative(pattern))
-        # While the top half has two more mantissa bits than the target, round from that alone, as
-        # twice as many values then fit a register.
-        while self.mode.rounding != "stochastic" and (
-            carrier.mantissa_bits - carrier.bits // 2 >= target.mantissa_bits + 2
-        ):
-            pattern, carrier = _top_half(pattern, carrier)
         return self._signed(self._float_code(pattern, carrier), _is_negative(pattern))
 
     def any_float(self, value: Lanes) -> Lanes:
@@ -69,7 +55,8 @@ class Rounder(Struct, frozen=True):
             # As hardware does: keep the top of a NaN's payload, and make it quiet.
             top = magnitude >> (carrier.mantissa_bits - target.mantissa_bits)
             special = top & (sign_bit(target) - 1)
-            code = code.replaced(~finite, special.replaced(nan, special | quiet_bit(target)))
+            special = special.replaced(nan, special | floats.quiet_bit(target))
+            code = code.replaced(~finite, special)
         else:
             code = code.replaced(nan if self.mode.overflow == "saturate" else ~finite, beyond)
         return self._signed(code, negative)
@@ -77,7 +64,9 @@ class Rounder(Struct, frozen=True):
     def any_integer(self, magnitude: Lanes, negative: Lanes) -> Lanes:
         """Round 64-bit integers, which no float carries exactly, and count overflows."""
         target = self.target
-        zeros = (magnitude | 1).leading_zeros()
+        # The exponent as a float gives the top bit. With the next bit cleared, no carry reaches it.
+        sparse = ((magnitude & ~(magnitude >> 1)) | 1).astype(FLOAT64.dtype)
+        zeros = (63 + FLOAT64.bias) - (sparse.view(unsigned(64)) >> FLOAT64.mantissa_bits)
         normalized = magnitude << zeros
         significand = (normalized >> 1) | (normalized & 1)  # makes room for the carry
         exponent = (62 + target.bias) - zeros
@@ -165,14 +154,6 @@ def round_by_adding(size: Lanes, target: Format) -> tuple[Lanes, Lanes]:
 
 def _is_negative(pattern: Lanes) -> Lanes:
     return pattern.view(f"int{pattern.bits}") < 0
-
-
-def _top_half(pattern: Lanes, format: Format) -> tuple[Lanes, Format]:
-    """Round to odd: drop the low half, and keep a sticky bit, so that later rounding is exact."""
-    half = format.bits // 2
-    top, rest = pattern.halves()
-    shorter = replace(format, bits=half, mantissa_bits=format.mantissa_bits - half)
-    return top | rest.minimum(1), shorter
 
 
 def _to_odd_float32(value: Lanes) -> Lanes:

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 from llvmlite import ir
 
-from narrowcast.numeric.codegen.lanes import Lanes, Operand, unsigned
+from narrowcast.numeric.codegen.lanes import Lanes, Operand
 
 FLOAT_TYPES = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
 INDEX = ir.IntType(32)
@@ -64,13 +64,6 @@ class Vector(Lanes):
     def replaced(self, mask: Lanes, other: Operand) -> Lanes:
         return self._holding(self.builder.select(mask.value, self.like(other).value, self.value))
 
-    def leading_zeros(self) -> Lanes:
-        zero_is_poison = ir.Constant(ir.IntType(1), False)
-        return self._intrinsic("ctlz", zero_is_poison)
-
-    def byteswapped(self) -> Lanes:
-        return self._intrinsic("bswap")
-
     def shuffled(self, positions: Sequence[int]) -> Lanes:
         order = ir.Constant(ir.VectorType(INDEX, len(positions)), list(positions))
         return self._holding(self.builder.shuffle_vector(self.value, self.value, order))
@@ -78,23 +71,8 @@ class Vector(Lanes):
     def constants(self, numbers: Sequence[float]) -> Lanes:
         return self._holding(vector_type(self.dtype, len(numbers))(list(numbers)))
 
-    def halves(self) -> tuple[Lanes, Lanes]:
-        """A shuffle is quicker than truncating."""
-        half = unsigned(self.bits // 2)
-        value = self.builder.bitcast(self.value, vector_type(half, 2 * self.width))
-        both = Vector(self.builder, value, half)
-        top, bottom = (both.shuffled(list(range(i, both.width, 2))) for i in (1, 0))
-        return top, bottom
-
     def _holding(self, value: ir.Value) -> Lanes:
         return Vector(self.builder, value, self.dtype)
-
-    def _intrinsic(self, name: str, *flags: ir.Value) -> Lanes:
-        operands = [self.value, *flags]
-        signature = ir.FunctionType(self.value.type, [operand.type for operand in operands])
-        name = f"llvm.{name}.v{self.width}i{self.bits}"
-        function = self.builder.module.declare_intrinsic(name, fnty=signature)
-        return self._holding(self.builder.call(function, operands))
 
     def _retyped(self, instruction: str, dtype: np.dtype[Any]) -> Lanes:
         emit = getattr(self.builder, instruction)

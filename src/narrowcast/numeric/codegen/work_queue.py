@@ -13,7 +13,7 @@ from ctypes import c_char_p, c_uint64
 from llvmlite import ir
 
 from narrowcast.numeric.codegen.cpu import host
-from narrowcast.numeric.codegen.loop import POINTER, SIGNATURE, WORD
+from narrowcast.numeric.codegen.loop import POINTER, SIGNATURE, WORD, new_function
 from narrowcast.numeric.operands import DATA_OFFSET
 
 # A job is these 64-bit words, and then those of each axis from the innermost out. The source and
@@ -35,9 +35,9 @@ class WorkQueue:
         module = ir.Module()
         module.triple = host().triple
         words = ctypes.addressof(self._words)
-        _Walk(module, "walk", 3).define()
-        _Scheduling(module, "submit", 2, words).define()
-        _Scheduling(module, "poll", 0, words).define()
+        for name, arguments in (("walk", 3), ("submit", 2), ("poll", 0)):
+            emit = new_function(module, ir.FunctionType(WORD, [WORD] * arguments), name)
+            emit.ret(getattr(_Routines(emit, words), name)(*emit.function.args))
         self._engine = host().compile(module)
         self.walk = self._function("walk", c_char_p, c_uint64, c_uint64)
         self.submit = self._function("submit", c_char_p, c_uint64)
@@ -47,18 +47,12 @@ class WorkQueue:
         return ctypes.CFUNCTYPE(c_uint64, *arguments)(self._engine.get_function_address(name))
 
 
-class _Routine:
-    """Emits a function of words, with the variables and loops that llvmlite's builder lacks."""
+class _Routines:
+    """Emits `walk`, `submit` or `poll`, with the variables and loops that llvmlite lacks."""
 
-    def __init__(self, module: ir.Module, name: str, arguments: int) -> None:
-        function = ir.Function(module, ir.FunctionType(WORD, [WORD] * arguments), name)
-        function.attributes.add("nounwind")
-        self.emit = ir.IRBuilder(function.append_basic_block())
-
-    def define(self) -> None:
-        """Emit the body, which is the method of the function's name."""
-        function = self.emit.function
-        self.emit.ret(getattr(self, function.name)(*function.args))
+    def __init__(self, emit: ir.IRBuilder, words: int) -> None:
+        self.emit = emit
+        self.spins, self.queue = self.variable(WORD(0)), self.places(WORD(words), FIELDS)
 
     def variable(self, initial: ir.Value) -> ir.Value:
         with self.emit.goto_entry_block():
@@ -94,8 +88,6 @@ class _Routine:
             yield
             self.emit.branch(test)
 
-
-class _Walk(_Routine):
     def walk(self, job: ir.Value, first: ir.Value, count: ir.Value) -> ir.Value:
         """Convert `count` values from the index `first` on, a row at a time. Count overflows."""
         emit = self.emit
@@ -129,12 +121,6 @@ class _Walk(_Routine):
             emit.store(emit.udiv(left, words["length"]), rest)
             self.increase(axis, WORD(8 * len(AXIS)))
         return [emit.inttoptr(emit.load(place), POINTER) for place in places.values()]
-
-
-class _Scheduling(_Routine):
-    def __init__(self, module: ir.Module, name: str, arguments: int, words: int) -> None:
-        super().__init__(module, name, arguments)
-        self.spins, self.queue = self.variable(WORD(0)), self.places(WORD(words), FIELDS)
 
     def submit(self, job: ir.Value, blocks: ir.Value) -> ir.Value:
         """Convert along with any workers, and return the number of overflows when all is done."""
