@@ -127,10 +127,24 @@ class Verification(Struct):
     provider: ProviderRun | None = None
 
 
-def worst_of[Name](verdicts: Mapping[Name, Verification]) -> Name:
-    """Which of several models gives the verdict on the whole."""
+def combined(verdicts: Mapping[str, Verification]) -> Verification:
+    """The verdict on several models is the worst of theirs. The main one may have no name."""
     order = ("failed", "skipped", "passed")
-    return min(verdicts, key=lambda name: order.index(verdicts[name].status))
+    name = min(verdicts, key=lambda name: order.index(verdicts[name].status))
+    worst, every = verdicts[name], verdicts.values()
+    is_its_own = name and worst.reason and any(v.reason != worst.reason for v in every)
+    outputs = ((part, found) for part, verdict in verdicts.items() for found in verdict.outputs)
+    return Verification(
+        worst.status,
+        f"{name}: {worst.reason}" if is_its_own else worst.reason,
+        "made-up" if any(v.inputs == "made-up" for v in every) else worst.inputs,
+        max(v.batches for v in every),
+        worst.tolerance,
+        [replace(d, name=f"{part}/{d.name}" if part else d.name) for part, d in outputs],
+        device=worst.device,
+        steps=max(v.steps for v in every),
+        narrow_sum_error=max(filter(None, (v.narrow_sum_error for v in every)), default=None),
+    )
 
 
 class Report(Struct):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from narrowcast.results import Report, Verification, worst_of
+from narrowcast.results import Report, Verification, combined
 
 CHECKPOINT = "checkpoint"  # the name of the part that all shards make up
 
@@ -16,30 +16,12 @@ def folder_report(source: Path, parts: list[Report]) -> Report:
     converted = [part for part in parts if not part.copied]
     graphs = [part for part in converted if part.part != CHECKPOINT]
     counted = [part for part in graphs if part.traffic_before and part.traffic_after]
+    unrun = Verification("skipped", "it was not run")
+    checks = {part.part: part.verification or unrun for part in graphs or converted}
+    verdict = combined(checks) if checks else Verification("skipped", "no model changed")
     return replace(
-        Report("folder", source, None, 0, 0, [], _overall(graphs or converted)),
+        Report("folder", source, None, 0, 0, [], verdict),
         traffic_before=sum(part.traffic_before or 0 for part in counted) or None,
         traffic_after=sum(part.traffic_after or 0 for part in counted) or None,
         parts=sorted(parts, key=lambda part: part.part),
-    )
-
-
-def _overall(reports: list[Report]) -> Verification:
-    """The verdict on the whole is the worst of its parts'."""
-    checks = {r.part: r.verification or Verification("skipped", "it was not run") for r in reports}
-    if not checks:
-        return Verification("skipped", "no model changed")
-    name = worst_of(checks)
-    worst, every = checks[name], checks.values()
-    reasons = {check.reason for check in every}
-    return Verification(
-        worst.status,
-        worst.reason and (f"{name}: {worst.reason}" if len(reasons) > 1 else worst.reason),
-        "made-up" if any(check.inputs == "made-up" for check in every) else worst.inputs,
-        max(check.batches for check in every),
-        worst.tolerance,
-        [replace(d, name=f"{part}/{d.name}") for part, c in checks.items() for d in c.outputs],
-        device=worst.device,
-        steps=max(check.steps for check in every),
-        narrow_sum_error=max(filter(None, (c.narrow_sum_error for c in every)), default=None),
     )

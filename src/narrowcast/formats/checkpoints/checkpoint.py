@@ -1,12 +1,10 @@
 """Converting the models of a checkpoint folder, and keeping the files that describe them true."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-from msgspec.structs import replace
 
 from narrowcast.errors import InputError, ToleranceError, UnverifiedError
 from narrowcast.formats.checkpoints import variants
@@ -16,7 +14,7 @@ from narrowcast.formats.checkpoints.models import Conversion
 from narrowcast.formats.checkpoints.verification import WrittenModel
 from narrowcast.options import Options
 from narrowcast.planning.representability import ALMOST_NOTHING
-from narrowcast.results import Report, Verification, worst_of
+from narrowcast.results import Report, Verification, combined
 from narrowcast.storage.folders import size_of_files
 from narrowcast.storage.names import Name, copies, listing, plain_name
 
@@ -110,16 +108,16 @@ class CheckpointConversion:
         verdicts, sizes = {}, {}
         for model in self._conversion.models:
             if model.config_name:
-                home = model.config_name.parent
+                home = "/".join(model.config_name.parent.parts)  # empty for the main model
                 written = WrittenModel(self._conversion, model, self._outputs, report.notes)
                 verdicts[home] = written.verify(partial(self._write, report))
                 sizes[home] = sum(d.elements for d in written.decisions if d.converted)
         checks, was_run = self.options.checks, any(v.inputs for v in verdicts.values())
         # A small model below the main one, as a Dense module of sentence-transformers, is named.
         for home, size in sizes.items() if was_run else ():
-            if verdicts[home].status == "skipped" and size < ALMOST_NOTHING * sizes.get(Name(), 0):
+            if verdicts[home].status == "skipped" and size < ALMOST_NOTHING * sizes.get("", 0):
                 report.notes.append(f"The verdict leaves out {home}: {verdicts.pop(home).reason}.")
-        verdict = _overall(verdicts)
+        verdict = combined(verdicts or {"": Verification("skipped", "it has no config.json")})
         # Beside ONNX models, the options may be meant for those.
         if checks.verify and checks.is_specific and not (was_run or checks.on_sample):
             raise UnverifiedError(
@@ -127,12 +125,3 @@ class CheckpointConversion:
                 "leave out --inputs and --tolerance"
             )
         return verdict
-
-
-def _overall(verdicts: Mapping[Name, Verification]) -> Verification:
-    """The worst verdict among a folder's models, which go by their subfolders."""
-    if len(verdicts) < 2:
-        return next(iter(verdicts.values()), Verification("skipped", "it has no config.json"))
-    worst = verdicts[home := worst_of(verdicts)]
-    outputs = [replace(d, name=str(n / d.name)) for n, v in verdicts.items() for d in v.outputs]
-    return replace(worst, reason=worst.reason and f"{home}: {worst.reason}", outputs=outputs)

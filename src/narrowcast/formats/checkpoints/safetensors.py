@@ -80,15 +80,16 @@ class Header:
             listed = self._decoded(ENTRIES, file.read(length))
         self._start, self._listing = LENGTH_BYTES + length, tuple(listed)
         self._metadata = self._decoded(METADATA_VALUES, listed.pop(METADATA, b"null"), METADATA)
-        entries = {name: self._decoded(ENTRY, text, name) for name, text in listed.items()}
-        self.names = sorted(entries, key=lambda name: entries[name].data_offsets)
-        self.entries, end = [entries[name] for name in self.names], 0
-        for name, entry in zip(self.names, self.entries, strict=True):
-            start, stop = entry.data_offsets
-            if start != end:
+        names = list(listed)
+        entries = [self._decoded(ENTRY, text, name) for name, text in listed.items()]
+        offsets, end = [entry.data_offsets for entry in entries], 0
+        order = sorted(range(len(names)), key=offsets.__getitem__)
+        self.names, self.entries = [names[i] for i in order], [entries[i] for i in order]
+        for index in order:
+            if (start := offsets[index][0]) != end:
                 fault = "overlaps another" if start < end else "follows a gap"
-                self._refuse(f"tensor {name!r} {fault}")
-            end = stop
+                self._refuse(f"tensor {names[index]!r} {fault}")
+            end = offsets[index][1]
         if (promised := self._start + end) != size:
             fault = "cut short" if promised > size else "too long"
             self._refuse(f"{fault}: the header promises {promised:,} bytes, not {size:,}")

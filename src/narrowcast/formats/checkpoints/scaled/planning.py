@@ -62,14 +62,17 @@ class Encoder:
             )
         if any(configs.descriptions(config)) or layouts.has_codes(tensors):
             raise InputError(f"quantized already; add --dequantize to make it {policy.scaled}")
+
+        # What names and shapes say
         floats = {tensor.name: tensor for tensor in tensors if roles.is_wide_float(tensor)}
+        full_names = {t.name: shard.prefix + t.name for shard in shards for t in shard.tensors}
         special = {tensor.name: reason for tensor, reason in roles.named(tensors)}
         unsuited, wide = not_linear(floats, known, has_config=bool(config)), {}
-        for full, name in ((s.prefix + t.name, t.name) for s in shards for t in s.tensors):
-            unfit = _why_unfit(floats[name], encoding, config) if name in floats else None
-            if full not in constraints.forced:
-                unfit = special.get(name) or unfit or unsuited.get(name)
-            if name in floats and (reason := constraints.pins.get(full) or unfit):
+        for name, tensor in floats.items():
+            reason = _why_unfit(tensor, encoding, config)
+            if full_names[name] not in constraints.forced:
+                reason = special.get(name) or reason or unsuited.get(name)
+            if reason := constraints.pins.get(full_names[name]) or reason:
                 wide[name] = reason
         stacks = [name for name, tensor in floats.items() if experts.is_stack(tensor)]
         if stuck := [name for name in stacks if wide.get(name) == Reason(Unscaled.STACKED)]:
@@ -79,6 +82,8 @@ class Encoder:
             )
         self._matrices = [n for n, tensor in floats.items() if is_layer_weight(tensor)] + stacks
         weights = {n: experts.oriented(floats[n], config) for n in self._matrices if n not in wide}
+
+        # What the values say
         mapping = options.tensors.executor.map if options.tensors.executor else map
         batches = [*batched((floats[name] for name in weights), WEIGHTS_IN_A_TASK, strict=False)]
         peaks = dict(zip(weights, chain(*mapping(_peaks, batches)), strict=True))
@@ -87,14 +92,13 @@ class Encoder:
         for name in shared if encoding.global_scale else ():
             if 0 < peaks[name] < shared[name] / MAX_SHARED_RATIO:
                 wide[name] = Reason(Why.UNDERFLOW, encoding.name, peaks[name])
+
+        # Layers that a server joins need one encoding.
         spoiled = {alike_group(name) for name in self._matrices if name in wide}
         wide = {n: Reason(Unscaled.FUSED) for n in weights if alike_group(n) in spoiled} | wide
         weights = {name: weight for name, weight in weights.items() if name not in wide}
-        if (
-            weights
-            and loaders.transposes_stacks(config)
-            and (stuck := sorted(wide.keys() & stacks))
-        ):
+        stuck = [name for name in stacks if name in wide]
+        if weights and stuck and loaders.transposes_stacks(config):
             raise InputError(
                 f"Llama 4 loads only with all experts scaled, and {stuck[0]!r} would stay wide "
                 f"({wide[stuck[0]]}); choose a type without scales"
