@@ -80,6 +80,7 @@ class Overrides(Struct, frozen=True, kw_only=True):
     force: tuple[str, ...] = ()
     plan: tuple[Decision, ...] | None = None  # the decisions of a report, to replay
     rewrites: tuple[Rewrite, ...] = ()  # and its rewrites
+    overridable: tuple[str, ...] = ()  # and the inputs on whose defaults it does not rely
     parts: Mapping[str, Overrides] = {}  # a folder's plan, by model
 
 

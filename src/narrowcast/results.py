@@ -161,6 +161,7 @@ class Report(Struct):
     settings: dict[str, Any] = {}  # the options that a replay needs
     model: Any = None  # the new onnx.ModelProto, if one was given
     rewrites: list[Rewrite] = []
+    overridable: list[str] = []  # inputs that have a default, on whose values nothing relies
     traffic_before: int | None = None  # bytes of activations that one call moves
     traffic_after: int | None = None
     parts: list[Report] = []  # of a folder: one for each model

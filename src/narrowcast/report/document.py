@@ -46,6 +46,7 @@ class _Plan(Struct):
 
     decisions: list[_Decision]
     rewrites: tuple[Rewrite, ...] = ()
+    overridable: tuple[str, ...] = ()
     parts: list[_Plan] = []
     part: str = ""
     copied: str = ""
@@ -97,6 +98,7 @@ def _replay(plan: _Plan) -> Overrides:
     return Overrides(
         plan=None if plan.copied else tuple(map(_decision, plan.decisions)),
         rewrites=plan.rewrites,
+        overridable=plan.overridable,
         parts={part.part: _replay(part) for part in plan.parts},
     )
 

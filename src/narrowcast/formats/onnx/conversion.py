@@ -45,6 +45,8 @@ def convert(source: Path | ModelProto, destination: Path | None, options: Option
         check_destinations([destination], original.files, overwrite=options.overwrite)
     size = sum(file.stat().st_size for file in original.files) or writer.size(original)
     tidy(original)
+    if options.policy.overrides.plan is not None:  # it may rely on any that it does not list
+        original.overridable &= set(options.policy.overrides.overridable)
     model, notes = upgraded(original, options.policy)
     functions.specialize(model)
     description = describe(model, options.policy.targets)
@@ -74,6 +76,7 @@ def convert(source: Path | ModelProto, destination: Path | None, options: Option
             notes.append(LONG_AXES_NOTE.format(other.name))
             outcome.verification.narrow_sum_error = None  # the emulation does not show that fault
     report = Report("onnx", next(iter(model.files), None), None, size, 0, [], notes=notes)
+    report.overridable = sorted(model.overridable)
     if outcome.writable and destination:
         report.size_after = writer.write(result, destination, model.files, options)
         report.destination = destination

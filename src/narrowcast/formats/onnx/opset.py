@@ -10,7 +10,6 @@ from narrowcast.formats.onnx.files.model import (
     OnnxModel,
     bodies,
     domain_of,
-    input_names,
     named_tensors,
     opsets,
     set_attributes,
@@ -151,8 +150,7 @@ def _restore_annotations(old: GraphProto, new: GraphProto) -> None:
 
 def _keep_old_resizing(model: OnnxModel, original: OnnxModel) -> None:
     """Old resizing is asymmetric. The nearest element is the next on an axis that shrinks."""
-    inputs = input_names(original.proto.graph)  # the caller may override their defaults
-    tensors = [(name, t) for name, t in named_tensors(original.proto) if name not in inputs]
+    tensors = [pair for pair in named_tensors(original.proto) if pair[0] not in model.overridable]
     only_grows = {n.output[0] for n in _standard_nodes(original) if n.op_type == "Upsample"}
     for body in bodies(model.proto):
         for index, node in reversed(list(enumerate(body.node))):

@@ -1,11 +1,14 @@
 """An initializer that is also an input is only a default, so no rewrite may rely on its values."""
 
+import json
+
 import numpy as np
 import pytest
 from onnx import helper
 from support.onnx_models import build, converted, normal, run
 from support.rewrites import LOWEST, assert_same, kinds, rewritten
 
+import narrowcast
 from narrowcast.results import Rewrite
 
 ATTENTION = """h = MatMul(x, W) t = Transpose(h) s = MatMul(h, t) m = Mul(d, far) a = Add(s, m)
@@ -48,3 +51,24 @@ def test_a_default_bounds_no_integer():
     model = build("g (int64 d) => (int64 y) { y = Mul(d, k) }", d=np.array(1), k=np.array(10**9))
     result = converted(model, to="int32").model
     assert run(result, {"d": np.array(7, np.int32)})[0] == 7 * 10**9
+
+
+def test_a_plan_replays_whether_or_not_it_relied_on_the_default(tmp_path):
+    model, plan = model_of(ATTENTION, "float[4,4]", NO_MASK), tmp_path / "plan.json"
+    report = narrowcast.convert(model, verify=False, report=plan)
+    assert (kinds(report), report.overridable) == (["shifted mask"], ["d"])
+    assert narrowcast.convert(model, plan=plan, verify=False).model == report.model
+
+    # Earlier releases planned as if it were no input, and did not write that field.
+    unlisted = model_of(ATTENTION, "float[4,4]", NO_MASK)
+    del unlisted.graph.input[1]
+    old = narrowcast.convert(unlisted, verify=False, report=plan, overwrite=True)
+    stored = json.loads(plan.read_text())
+    del stored["overridable"]
+    stored["decisions"].append(
+        {"kind": "tensor", "name": "d", "before": "float32", "after": "float16"}
+    )
+    plan.write_text(json.dumps(stored))
+    replayed = narrowcast.convert(model, plan=plan, verify=False)
+    assert (kinds(replayed), replayed.overridable) == (["empty mask"], [])
+    assert replayed.model.graph.node == old.model.graph.node

@@ -40,6 +40,7 @@ class OnnxModel(Struct):
     proto: ModelProto
     payloads: list[Piece] = []
     files: list[Path] = []  # that it was read from, its own first
+    overridable: frozenset[str] = frozenset()  # initializers that are only an input's default
 
     @property
     def name(self) -> str:
@@ -51,7 +52,7 @@ class OnnxModel(Struct):
     def copy(self) -> OnnxModel:
         proto = ModelProto()
         proto.CopyFrom(self.proto)
-        return OnnxModel(proto, list(self.payloads), self.files)
+        return OnnxModel(proto, list(self.payloads), self.files, self.overridable)
 
     def store(self, tensor: TensorProto, data: Piece) -> None:
         """Make `data` the little-endian contents of `tensor`."""

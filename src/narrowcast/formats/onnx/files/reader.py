@@ -10,7 +10,14 @@ from onnx import ModelProto, TensorProto
 
 from narrowcast.errors import InputError, UsageError
 from narrowcast.formats.onnx.files import wire
-from narrowcast.formats.onnx.files.model import FORMATS, INLINE_BYTES, OnnxModel, named_tensors
+from narrowcast.formats.onnx.files.model import (
+    FORMATS,
+    INLINE_BYTES,
+    OnnxModel,
+    input_names,
+    named_tensors,
+    stored_names,
+)
 from narrowcast.storage.paths import member, refuse_pointer
 from narrowcast.storage.pieces import Piece
 from narrowcast.storage.tensor import Extent, cut_short
@@ -22,6 +29,7 @@ PLAIN_FIELDS = (
     TensorProto.DOUBLE_DATA_FIELD_NUMBER,
 )
 MOST_FIELDS = 256  # a tensor with more has its values unpacked, one to a field
+OVERRIDABLE_FROM = 4  # the IR version; before it, every weight had to be listed as an input
 
 
 def read(source: Path | ModelProto) -> OnnxModel:
@@ -33,6 +41,9 @@ def read(source: Path | ModelProto) -> OnnxModel:
         raise InputError(
             f"{model.name}: not an ONNX model, as it has no graph with outputs; export it again"
         )
+    if model.proto.ir_version >= OVERRIDABLE_FROM:
+        graph = model.proto.graph
+        model.overridable = frozenset(input_names(graph)).intersection(stored_names(graph))
     data_files: dict[str, Extent] = {}
     places: dict[str, Extent] = {}
     for name, tensor in named_tensors(model.proto):

@@ -35,7 +35,6 @@ from narrowcast.options import Targets
 from narrowcast.reasons import Reason, Why
 
 OLDEST_OPSET = 6  # Cast took the name of a type before, not its number
-OVERRIDABLE_FROM = 4  # the IR version; before it, every weight had to be listed as an input
 
 
 def describe(model: OnnxModel, targets: Targets) -> Description:
@@ -69,7 +68,7 @@ class _Describer:
         self._initializers(scope)
         for slot, name in enumerate(input_names(scope.body)):
             if stored := scope.names.get(name):
-                stored.overridable = self.description.model.proto.ir_version >= OVERRIDABLE_FROM
+                stored.overridable = name in self.description.model.overridable
             else:
                 self.graph.add_input(scope.define(name, slot, scope.kinds[name]))
         ports: dict[Value, TypeVariable | None] = {}
