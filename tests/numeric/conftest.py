@@ -6,7 +6,7 @@ from narrowcast.numeric import arrays, kernels
 
 
 def forget_kernels():
-    for cached in (arrays._prepare, kernels._converter, kernels.measurer, kernels.exponent_counter):
+    for cached in (arrays._prepare, kernels.converter, kernels.measurer, kernels.exponent_counter):
         cached.cache_clear()
 
 

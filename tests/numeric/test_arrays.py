@@ -250,3 +250,10 @@ def test_a_small_cast_loads_nothing_heavy():
     heavy = "{'onnx', 'llvmlite', 'ml_dtypes', 'PIL', 'torch'}"
     code = f"import sys, narrowcast as n; n.cast([0.1], 'fp16'); print({heavy} & {{*sys.modules}})"
     assert python(code) == "set()"
+
+
+def test_swapped_values_survive_an_error_in_an_out_that_overlaps_them():
+    values = np.array([1, 2, 1e9, 4], ">f4")
+    with pytest.raises(RangeError):
+        cast(values, "float16", out=values.view(np.float16)[:4])
+    assert values.tolist() == [1, 2, 1e9, 4]

@@ -5,8 +5,8 @@ import pytest
 from support.rounding import FLOATS, probes, rounded, wide
 
 from narrowcast import cast
-from narrowcast.numeric.buffers import convert_buffer
 from narrowcast.numeric.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, format_of
+from narrowcast.numeric.kernels import convert_buffer
 from narrowcast.numeric.modes import Mode
 from narrowcast.numeric.stats import RoundingStats, measure_buffer, measure_segments
 

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from narrowcast.errors import UsageError
 from narrowcast.formats.checkpoints import roles
 from narrowcast.formats.checkpoints.roles import Role
-from narrowcast.numeric.buffers import convert_buffer
 from narrowcast.numeric.formats import FLOAT16, FLOAT64
+from narrowcast.numeric.kernels import convert_buffer
 from narrowcast.numeric.modes import Mode
 from narrowcast.options import Checks, Options
 from narrowcast.planning.representability import ALLOWED_ROUNDOFFS

@@ -73,7 +73,8 @@ def cast(
 
 
 def _cast_into(out: Array, values: Array, conversion: Conversion, key: int) -> None:
-    is_direct = out.dtype.isnative and not np.may_share_memory(values, out)
+    # Values in the other byte order were copied, so whether `out` overlaps them does not show.
+    is_direct = conversion.native and out.dtype.isnative and not np.may_share_memory(values, out)
     result = out if is_direct else np.empty_like(values, conversion.dtype)
     plain = values.flags.c_contiguous and result.flags.c_contiguous
     run = conversion.flat if plain else conversion.strided

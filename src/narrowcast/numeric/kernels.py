@@ -2,16 +2,19 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Buffer, Callable, Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING
+
+import numpy as np
+from msgspec.structs import replace
 
 from narrowcast.numeric.codegen import steps
 from narrowcast.numeric.codegen.interpreter import Interpreted
 from narrowcast.numeric.codegen.lanes import Step
 from narrowcast.numeric.formats import Format, refuse_quantization
-from narrowcast.numeric.modes import Mode, Overflow, Rounding
-from narrowcast.numeric.operands import PLAIN, Access, Array
+from narrowcast.numeric.modes import Mode
+from narrowcast.numeric.operands import PLAIN, Access, Array, address
 
 if TYPE_CHECKING:
     from narrowcast.numeric.codegen.loop import Compiled
@@ -71,24 +74,13 @@ class Kernel:
         return Interpreted(self._step)
 
 
+@cache
 def converter(
     source: Format, target: Format, mode: Mode, access: tuple[Access, ...] = PLAIN
 ) -> Kernel:
-    """The interpreter knows only PLAIN access; for any other, call `compiled()`."""
-    return _converter(source, target, mode.rounding, mode.overflow, mode.flush_subnormals, access)
-
-
-@cache
-def _converter(
-    source: Format,
-    target: Format,
-    rounding: Rounding,
-    overflow: Overflow,
-    flush: bool,
-    access: tuple[Access, ...],
-) -> Kernel:
+    """Leave the mode's seed out: it comes with each call. Only PLAIN access is interpreted."""
     refuse_quantization(source, target)
-    step = partial(steps.convert, source, target, Mode(rounding, overflow, flush))
+    step = partial(steps.convert, source, target, mode)
     wide = all(side.whole and not side.strided for side in access)
     return Kernel(step, lambda bits: bits // 16 if wide else FEW_LANES, access)
 
@@ -114,3 +106,19 @@ def block_kernel(step: Callable[..., None], width: int, *formats: object) -> Ker
 def stream_key(seed: int) -> int:
     """Where a seed starts in the random stream. Nearby seeds start far apart."""
     return int(seed) * 0xD1342543DE82EF95 % 2**64
+
+
+def convert_buffer(
+    data: Buffer, source: Format, out: Buffer, target: Format, mode: Mode, start: int = 0
+) -> int:
+    """Convert `data` into the front of `out`, on this thread and without the GIL.
+
+    Returns the number of overflows, and never raises for them. `start` is the index of the first
+    value in its tensor, which makes stochastic rounding the same however that is cut up.
+    """
+    values, results = np.frombuffer(data, np.uint8), np.frombuffer(out, np.uint8)
+    count = values.size // source.itemsize
+    assert results.flags.writeable and results.size >= count * target.itemsize
+    kernel = converter(source, target, replace(mode, seed=0) if mode.seed else mode)
+    key = stream_key(mode.seed) + start if mode.rounding == "stochastic" else 0
+    return kernel.convert(address(values), address(results), count, key)

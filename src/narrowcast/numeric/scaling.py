@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from narrowcast.numeric.buffers import convert_buffer
 from narrowcast.numeric.codegen import blocks
 from narrowcast.numeric.encodings import Encoding
 from narrowcast.numeric.formats import E8M0, FLOAT32, Format
-from narrowcast.numeric.kernels import block_kernel
+from narrowcast.numeric.kernels import block_kernel, convert_buffer
 from narrowcast.numeric.modes import Mode
 from narrowcast.numeric.operands import Array, address
 

@@ -12,8 +12,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from narrowcast.ir.graph import Graph, Role, Value
-from narrowcast.numeric.buffers import convert_buffer
 from narrowcast.numeric.formats import FLOAT16, FLOAT32, FLOAT64, Format
+from narrowcast.numeric.kernels import convert_buffer
 from narrowcast.numeric.modes import Mode
 from narrowcast.numeric.stats import RoundingStats
 from narrowcast.options import Overrides, Policy

@@ -7,8 +7,8 @@ import numpy as np
 from msgspec import Struct
 
 from narrowcast.errors import RangeError
-from narrowcast.numeric.buffers import convert_buffer
 from narrowcast.numeric.formats import BYTE, Format
+from narrowcast.numeric.kernels import convert_buffer
 from narrowcast.numeric.modes import Mode
 from narrowcast.numeric.stats import RoundingStats, measure_buffer
 from narrowcast.storage.tensor import Array, Computed, Extent, Tensor

@@ -16,20 +16,14 @@ class UnsizableError(Exception):
     """A layer's parameters do not tell how many bytes it owns."""
 
 
-class Parameters:
-    """A layer's integer parameters, by id."""
-
-    def __init__(self, items: Mapping[str, str]) -> None:
-        self._items = {key.lstrip("+0") or "0": value for key, value in items.items()}
-
-    def __call__(self, key: int, default: int = 0) -> int:
-        text = self._items.get(str(key))
-        try:
-            return default if text is None else int(text)
-        except ValueError:
-            raise UnsizableError(f"parameter {key} is not an integer") from None
+def _parameter(items: Mapping[str, str], key: int, default: int = 0) -> int:
+    try:
+        return int(items.get(str(key), default))
+    except ValueError:
+        raise UnsizableError(f"parameter {key} is not an integer") from None
 
 
+type Parameters = Callable[..., int]  # a layer's `_parameter`, by id
 type Blobs = Iterator[Blob]
 tagged = partial(Blob, tagged=True)
 
@@ -194,8 +188,9 @@ def blobs_of(layer_type: str, items: Mapping[str, str]) -> list[Blob]:
         return []
     if layer_type not in WEIGHTED:
         raise UnsizableError("it is not one of ncnn's built-in layers")
+    by_id = {key.lstrip("+0") or "0": value for key, value in items.items()}
     try:
-        blobs = list(WEIGHTED[layer_type](Parameters(items)))
+        blobs = list(WEIGHTED[layer_type](partial(_parameter, by_id)))
     except ZeroDivisionError:
         raise UnsizableError("its size is zero") from None
     # An absent optional blob has a size of zero; ncnn cannot load a tagged one of that size.

@@ -115,7 +115,11 @@ class Description:
             operator.ports.append(node.read(value, variable, USES[letter]))
         for value in outputs or [Value(name, None)]:  # the planner expects a result of every node
             variable = variables.get(value.format)
-            node.write(value, variable if fixed or self._result_follows(node, variable) else None)
+            # A MATMUL that accumulates in float32 gives float32, whatever it multiplies in.
+            if variable and not fixed and operator.op in MATMULS:
+                gives = accumulator(variable.target, self.options.accumulate)
+                variable = variable if gives is variable.target else None
+            node.write(value, variable)
         self._add_details(operator, node)
 
     def _add_details(self, operator: Operator, node: Node) -> None:
@@ -129,12 +133,6 @@ class Description:
             node.terms = self._terms(operator, node)
         elif node.role is Role.CLIP and node.variables:
             self._clamp(operator, node)
-
-    def _result_follows(self, node: Node, variable: TypeVariable | None) -> bool:
-        """A MATMUL that accumulates in float32 gives float32, whatever it multiplies in."""
-        if variable and node.op in MATMULS:
-            return accumulator(variable.target, self.options.accumulate) is variable.target
-        return True
 
     def _terms(self, operator: Operator, node: Node) -> int | None:
         """How many values are added in 16 bits. Unknown counts as many, so the node stays wide."""

@@ -50,14 +50,14 @@ class Compiled:
     def convert(self, source: int, destination: int, count: int, key: int) -> int:
         """Convert `count` values between these addresses, and return the number of overflows."""
         totals = OneTotal()
-        self._function(count)(source, destination, count, key, totals, None)
-        overflowed: int = totals[0]
-        return overflowed
+        function = self._holding_gil if count < SHORT_RUN else self._releasing_gil
+        function(source, destination, count, key, totals, None)
+        return int(totals[0])
 
     def run(self, source: int, destination: int, count: int, extra: int = 0) -> tuple[Any, ...]:
         """Run on `count` values, and return all totals."""
         table = np.empty(1, self._record)
-        self._function(count)(source, destination, count, 0, address(table), extra)
+        self._releasing_gil(source, destination, count, 0, address(table), extra)
         return tuple(table.item())
 
     def measure(self, source: int, itemsize: int, counts: Sequence[int]) -> Array:
@@ -66,9 +66,6 @@ class Compiled:
         edges = array("Q", accumulate(counts, initial=0))
         self._each_run(source, itemsize, edges.buffer_info()[0], len(counts), address(table))
         return table
-
-    def _function(self, count: int) -> Callable[..., None]:
-        return self._holding_gil if count < SHORT_RUN else self._releasing_gil
 
 
 class VectorLoop(Loop):

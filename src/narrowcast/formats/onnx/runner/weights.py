@@ -9,8 +9,8 @@ from onnx import TensorProto, helper
 from narrowcast.formats.onnx.files.model import FORMATS, INLINE_BYTES, OnnxModel, as_buffer, inline
 from narrowcast.ir.graph import Value
 from narrowcast.numeric.arrays import cast
-from narrowcast.numeric.buffers import convert_buffer
 from narrowcast.numeric.formats import Format
+from narrowcast.numeric.kernels import convert_buffer
 from narrowcast.numeric.modes import Mode
 from narrowcast.storage.parts import Part, cut, share
 from narrowcast.storage.pieces import Converted, Piece, as_tensor, size_of
