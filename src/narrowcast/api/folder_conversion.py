@@ -14,15 +14,13 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from narrowcast.api.folder_contents import Folder
-from narrowcast.api.folder_report import CHECKPOINT as CHECKPOINT
-from narrowcast.api.folder_report import folder_report
-from narrowcast.api.part_options import Names, PartOptions, names_of
+from narrowcast.api.part_options import CHECKPOINT, PartOptions
 from narrowcast.errors import InputError, NoGainError, ResultError, UsageError
 from narrowcast.formats import checkpoints
 from narrowcast.formats.checkpoints.checkpoint import CheckpointConversion
 from narrowcast.numeric.formats import FLOAT32
 from narrowcast.options import Options
-from narrowcast.results import Report
+from narrowcast.results import Report, Verification, combined
 from narrowcast.storage.folders import list_folder, size_of_files
 from narrowcast.storage.names import Name, copies, is_weights, listing, variant_of
 from narrowcast.storage.permissions import copy_file
@@ -73,7 +71,16 @@ class FolderConversion:
         for part in parts:
             inner = part.destination.relative_to(self.output) if part.destination else None
             part.destination = destination and inner and destination / inner
-        report = folder_report(self.source, parts)
+        if list(self._reports) == [CHECKPOINT]:
+            report = replace(parts[0], source=self.source, part="")
+        else:
+            converted = [part for part in parts if not part.copied]
+            graphs = [part for part in converted if part.part != CHECKPOINT]
+            counted = [part for part in graphs if part.traffic_before and part.traffic_after]
+            report = Report("folder", self.source, None, 0, 0, [], _overall(graphs or converted))
+            report.traffic_before = sum(part.traffic_before or 0 for part in counted) or None
+            report.traffic_after = sum(part.traffic_after or 0 for part in counted) or None
+            report.parts = sorted(parts, key=lambda part: part.part)
         report.destination, report.notes = destination, report.notes + self._notes
         report.size_before = report.size_after = self.folder.size(self.folder.files)
         if destination:
@@ -86,17 +93,15 @@ class FolderConversion:
         # Integers matter in a graph, and a checkpoint has few.
         to_floats = any(target.is_float for target in policy.targets.values())
         shards, graphs = folder.shards if to_floats else [], self._wanted_graphs(to_floats)
-        models, targets = [names_of(part) for part in graphs], set(policy.targets.values())
+        targets = set(policy.targets.values())
         is_done = any(part.is_narrow and targets & set(part.stored) for part in folder.parts)
-        if shards:
-            stored = checkpoints.tensors(self.source, Options())
-            models.append(Names(CHECKPOINT, {tensor.name for tensor in stored}))
-        elif not graphs and not (is_done and policy.io == "keep"):
+        if not (shards or graphs) and not (is_done and policy.io == "keep"):
             raise NoGainError(
                 f"{self.source}: every model would only be copied; convert one of them by its "
                 "own name, which gives the result a new one"
             )
-        options = PartOptions(self.options, models)
+        stored = {t.name for t in checkpoints.tensors(self.source, Options())} if shards else None
+        options = PartOptions(self.options, graphs, stored)
         self._check_the_rest(folder.files_of([*shards, *(part.name for part in graphs)]))
         if shards:
             own = options.of(CHECKPOINT)  # less what is for graphs
@@ -267,3 +272,9 @@ def _variant_label(options: Options) -> str:
             "--dequantize or --layout; leave it out"
         )
     return ""
+
+
+def _overall(parts: list[Report]) -> Verification:
+    unrun = Verification("skipped", "it was not run")
+    checks = {part.part: part.verification or unrun for part in parts}
+    return combined(checks) if checks else Verification("skipped", "no model changed")

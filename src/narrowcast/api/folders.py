@@ -7,8 +7,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from narrowcast.api.folder_contents import Folder
-from narrowcast.api.folder_conversion import CHECKPOINT, FolderConversion
-from narrowcast.api.part_options import PartOptions, names_of
+from narrowcast.api.folder_conversion import FolderConversion
+from narrowcast.api.part_options import CHECKPOINT, PartOptions
 from narrowcast.errors import ResultError, UsageError
 from narrowcast.formats import checkpoints
 from narrowcast.inspection import Guess
@@ -19,6 +19,8 @@ from narrowcast.storage.folders import list_folder
 from narrowcast.storage.names import Name, is_weights
 from narrowcast.storage.output import staged
 from narrowcast.storage.tensor import Tensor
+
+files = checkpoints.files
 
 
 def convert(source: Path, destination: Path, options: Options) -> Report:
@@ -54,16 +56,12 @@ def guesses(source: Path, options: Options) -> list[Guess]:
     from narrowcast.formats import onnx
 
     parts = Folder(source).parts
-    part_options = PartOptions(options, [names_of(part) for part in parts])
+    part_options = PartOptions(options, parts)
     return [
         replace(guess, name=f"{part.name}/{guess.name}")
         for part in parts
         for guess in onnx.guesses(source / part.name, part_options.of(str(part.name)))
     ]
-
-
-def files(source: Path) -> list[Path]:
-    return [source / name for name in list_folder(source).files]
 
 
 def compare(first: Path, second: Path, options: Options) -> Comparison:
@@ -74,7 +72,7 @@ def compare(first: Path, second: Path, options: Options) -> Comparison:
     from narrowcast.formats.onnx.loaders import variant_name
 
     ours, theirs = Folder(first), set(list_folder(second).files)
-    part_options = PartOptions(options, [names_of(part) for part in ours.parts])
+    part_options = PartOptions(options, ours.parts)
     results, same, missing = [], [], []
 
     def is_same(name: Name) -> bool:

@@ -46,9 +46,6 @@ class Handler(Struct, frozen=True):
     suffixes: tuple[str, ...]
     options: frozenset[str] = frozenset()  # those it takes beyond what every format does
 
-    def is_named(self, path: PurePath) -> bool:
-        return path.name.lower().endswith(self.suffixes)
-
     @property
     def module(self) -> FormatModule:
         return cast(FormatModule, import_module(f"narrowcast.{self.package}"))
@@ -87,9 +84,9 @@ TENSORS = Handler(
 HANDLERS = (ONNX, TOSA, PNNX, NCNN, TENSORS)
 
 
-def handler_named(path: Path) -> Handler | None:
+def handler_named(path: PurePath) -> Handler | None:
     """The format that a file's name promises."""
-    return next((handler for handler in HANDLERS if handler.is_named(path)), None)
+    return next((each for each in HANDLERS if path.name.lower().endswith(each.suffixes)), None)
 
 
 def handler_of(path: Path) -> Handler:
@@ -97,7 +94,7 @@ def handler_of(path: Path) -> Handler:
     if not exists(path):
         raise MissingFileError(f"{path}: no such file or folder; check the path")
     if path.is_dir():
-        return FOLDER if any(map(ONNX.is_named, list_folder(path).files)) else TENSORS
+        return FOLDER if ONNX in map(handler_named, list_folder(path).files) else TENSORS
     if not path.is_file():
         raise InputError(f"{path}: not a regular file; save it to one first")
     refuse_pointer(path)

@@ -7,7 +7,6 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 from urllib.parse import unquote
 
 import huggingface_hub as hub
@@ -24,13 +23,8 @@ DATA_ENDING = r"(\.onnx)?[._](data(_\d+)?|weights|bin|pb)"  # of an ONNX model's
 SMALLEST_COPY = 1 / 8  # of a model's size: its float32 weights in 4 bits
 
 
-class Fetched(NamedTuple):
-    path: Path  # in the hub's cache
-    left_out: list[Name]  # the weights at that address which were not fetched
-
-
-def fetch(address: str) -> Fetched:
-    """Fetch what a command needs into the hub's cache."""
+def fetch(address: str) -> tuple[Path, list[Name]]:
+    """Fetch what a command needs into the hub's cache. Gives its place, and the weights left."""
     match = ADDRESS.fullmatch(address)
     if not match or ".." in (inner := Name((match[3] or "").strip("/"))).parts:
         raise UsageError(f"{address}: not an address such as hf://OWNER/NAME[@REVISION][/PATH]")
@@ -59,7 +53,7 @@ def fetch(address: str) -> Fetched:
             advice = "unset HF_HUB_OFFLINE, as the cache has no whole copy"
         raise FileError(f"{address}: cannot be fetched ({cause}); {advice}") from error
     left_out = [n for n in sizes.keys() - wanted if inner in n.parents and is_weights(n.name)]
-    return Fetched((root if inner in sizes else _only(root, wanted)) / inner, left_out)
+    return (root if inner in sizes else _only(root, wanted)) / inner, left_out
 
 
 def _files(repository: str, revision: str | None) -> dict[Name, int]:
