@@ -48,7 +48,9 @@ def test_text_reaches_every_decoder_through_the_encoder(export, name):
     [steps] = episodes(export / f"{name}.onnx", export.parent / "t.txt", origin="given")
     wanted = TABLE[ids("[CLS] the bread [SEP]")]
     assert all(np.array_equal(step.feeds["encoder_hidden_states"][0], wanted) for step in steps)
-    assert sum(step.feeds["input_ids"].size for step in steps) == 8
+    # Without a cache, a decoder gets a whole text in one call.
+    tokens = [step.feeds["input_ids"].size for step in steps]
+    assert tokens == ([24] if name == "decoder_model" else [1] * 8)
 
 
 def test_the_encoders_arrays_reach_the_decoder(export):

@@ -74,7 +74,7 @@ def test_a_single_text_of_fixed_length_is_padded_too():
 
 
 def test_a_bare_vocabulary_gives_synthetic_text(tmp_path):
-    (tmp_path / "vocab.txt").write_text("[PAD]\n[CLS]\n[SEP]\nwhy\ndo\n##es\n")
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[CLS]\n[SEP]\nwhy\ndoes\nbread\n")
     assert first_feeds(saved(tmp_path, text_model()))[0]["input_ids"][0, :4].tolist() == [
         1,
         3,

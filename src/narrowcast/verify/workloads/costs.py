@@ -1,11 +1,11 @@
 """What a call costs, in multiply-adds and in memory. Budgets use this, and never the clock."""
 
-import numpy as np
+import math
 
 from narrowcast.errors import InputError
 from narrowcast.ir.graph import Graph, Role
 from narrowcast.ir.traversal import downstream
-from narrowcast.verify.workloads.episodes import Result, Step
+from narrowcast.verify.workloads.episodes import Step
 
 BUDGET = 4e10  # for all synthetic episodes of one model: about a second on two cores
 LARGEST_VALUE = 1 << 25  # elements of one activation
@@ -24,19 +24,19 @@ class Costs:
         self._varying = {value.key for value in (*made, *downstream(looked_up, lambda node: True))}
 
     def of(self, step: Step) -> float:
-        return self.overhead + self._growing(step.result) + INPUT_BYTE * _input_bytes(step)
+        return self.overhead + self._growing(step) + INPUT_BYTE * _input_bytes(step)
 
     def headroom(self, step: Step, allowance: float) -> float:
         """How many times as large the inputs may be. Attention grows with the square of that."""
-        largest = max(self._sizes(step.result), default=0) + 1
-        by_work = (allowance - self.overhead) / (self._growing(step.result) + 1)
-        return min(by_work, float(np.sqrt(LARGEST_VALUE / largest)))
+        by_work = (allowance - self.overhead) / (self._growing(step) + 1)
+        return min(by_work, math.sqrt(LARGEST_VALUE / (max(self._sizes(step), default=0) + 1)))
 
-    def _sizes(self, result: Result) -> list[int]:
-        return [size for key, size in result.sizes.items() if key in self._varying]
+    def _sizes(self, step: Step) -> list[int]:
+        return [size for key, size in step.result.sizes.items() if key in self._varying]
 
-    def _growing(self, result: Result) -> float:
-        return result.work + ELEMENT * sum(self._sizes(result)) + OUTPUT_BYTE * output_bytes(result)
+    def _growing(self, step: Step) -> float:
+        elements = sum(self._sizes(step))
+        return step.result.work + ELEMENT * elements + OUTPUT_BYTE * output_bytes(step)
 
 
 class Memory:
@@ -45,7 +45,7 @@ class Memory:
     size = 0
 
     def held(self, step: Step) -> Step:
-        self.size += _input_bytes(step) + output_bytes(step.result)
+        self.size += _input_bytes(step) + output_bytes(step)
         if self.size > RECORDED_BYTES:
             limit = f"with the model's outputs, they pass the limit of {RECORDED_BYTES >> 30} GiB"
             raise InputError(f"--inputs: {limit}; give fewer or shorter samples")
@@ -56,5 +56,5 @@ def _input_bytes(step: Step) -> int:
     return sum(x.nbytes for name, x in step.feeds.items() if name not in step.fed_back)
 
 
-def output_bytes(result: Result) -> int:
-    return sum(getattr(output, "nbytes", 0) for output in result.outputs.values())
+def output_bytes(step: Step) -> int:
+    return sum(getattr(output, "nbytes", 0) for output in step.result.outputs.values())

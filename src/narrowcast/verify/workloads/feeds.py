@@ -2,19 +2,19 @@
 
 import math
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from narrowcast.ir.graph import Use
+from narrowcast.ir.graph import Role, Use
 from narrowcast.storage.tensor import Array
 from narrowcast.verify.workloads import graph_hints, pictures, sound
-from narrowcast.verify.workloads.episodes import CannotRun, Feeds, Original
+from narrowcast.verify.workloads.episodes import CannotRun, Feeds, Original, Step
 from narrowcast.verify.workloads.interface import Interface
-from narrowcast.verify.workloads.sizes import Shapes, Sizes, shapes
-from narrowcast.verify.workloads.specs import MASKS, SOUND, TEXT, InputKind, InputSpec, Shape
+from narrowcast.verify.workloads.specs import DATA, MASKS, SOUND, TEXT, InputKind, InputSpec, Shape
 from narrowcast.verify.workloads.text import Text
 
 LARGEST_INPUT, LARGEST_GUESS = 1 << 28, 1 << 23  # elements, with fixed axes and with others
@@ -25,6 +25,20 @@ STYLE_SIZE = 0.13
 MASKED = -10_000
 
 
+class Sizes(Struct, frozen=True):
+    """By `AxisRole`. The defaults are small: what larger ones cost is known only after a run."""
+
+    batch: int = 1
+    length: int = 24
+    height: int = 32
+    width: int = 32
+    depth: int = 16
+    samples: int = 4096
+    frames: int = 64
+    past: int = 0
+    head_size: int = 64
+
+
 class CallSpec(Struct, frozen=True):
     """What one call is made from."""
 
@@ -33,7 +47,7 @@ class CallSpec(Struct, frozen=True):
     rate: int = sound.SPEECH_RATE
     known: Feeds = {}  # inputs that are given
     lengths: tuple[int, ...] = ()  # of the rows of known tokens, without their padding
-    shapes: Shapes = {}  # of inputs that are not given
+    shapes: dict[str, Shape] = {}  # of inputs that are not given
     pools: Feeds = {}  # real values, for inputs of another shape
     small_positive: bool = False  # for models that refuse the usual values, or give NaN
     outlier: int | None = None  # which of the outlier tokens comes first
@@ -44,18 +58,60 @@ class CallSpec(Struct, frozen=True):
         return replace(self, sizes=replace(self.sizes, **sizes))
 
 
+class Attempt(NamedTuple):
+    """A first call that ran."""
+
+    call: CallSpec
+    step: Step
+
+
 class Feeder:
     def __init__(self, model: Original, interface: Interface) -> None:
         self.model, self.interface = model, interface
         self.texts = {spec.name: Text(interface, spec) for spec in interface.of(*TEXT)}
-        self._signal = cache(self._signal_of)
+        self._preparation = cache(partial(sound.Preparation, interface))
+        self._speech = cache(sound.Preparation.synthetic)
 
-    def shapes(self, call: CallSpec) -> Shapes:
-        known = call.shapes | {name: array.shape for name, array in call.known.items()}
-        return shapes(self.interface, call.sizes, known)
+    def shapes(self, call: CallSpec) -> dict[str, Shape]:
+        """Of every input, so that they agree with each other and with those that are known."""
+        interface, batches = self.interface, []
+        found = call.shapes | {name: array.shape for name, array in call.known.items()}
+        labelled = {a.label: a.size for spec in interface.specs for a in spec.axes if a.size}
+        for spec in interface.of(*DATA, *[InputKind.STATE] * interface.reads_text):
+            settled = found.get(spec.name) or [axis.size or 0 for axis in spec.axes]
+            for index, (axis, size) in enumerate(zip(spec.axes, settled, strict=False)):
+                labelled[axis.label] = size or labelled.get(axis.label, 0)
+                if size and axis.role == "batch" and spec.is_open(index):
+                    batches.append(size // axis.times)
+        labelled.pop("", None)
+        # Data come first and state next, as what follows takes its sizes from them.
+        unknown = [spec for spec in interface.specs if spec.name not in found]
+        for spec in sorted(unknown, key=lambda s: (s.kind not in DATA, s.kind != InputKind.STATE)):
+            by_role = asdict(call.sizes)
+            if batches and spec.kind not in (InputKind.PICTURE, *SOUND):  # too costly to multiply
+                by_role["batch"] = batches[0]
+            if subject := spec.subject:
+                theirs = found[subject.name]
+                by_role |= zip((axis.role for axis in subject.axes), theirs, strict=False)
+                by_role["length"] = subject.length(theirs)
+            by_role["total"] = interface.past_length(found) + by_role["length"]
+            shape = []
+            for axis in spec.axes:
+                size = labelled.get(axis.label) or by_role.get(axis.role, 1) * axis.times
+                shape.append(size if axis.size is None else axis.size)
+                if axis.label:
+                    labelled[axis.label] = shape[-1]
+            found[spec.name] = tuple(shape)
+        return found
+
+    def volume(self, call: CallSpec) -> int:
+        shapes = self.shapes(call)
+        return max(sum(math.prod(shapes[spec.name]) for spec in self.interface.of(*DATA)), 1)
 
     def feeds(self, call: CallSpec) -> Feeds:
         chosen, feeds = self.shapes(call), {}
+        past = self.interface.past_length({name: chosen[name] for name in call.known})
+        call = replace(call, seen=call.seen or past)
         for index, spec in enumerate(self.interface.specs):
             if spec.name in call.known:
                 feeds[spec.name] = call.known[spec.name]
@@ -83,14 +139,14 @@ class Feeder:
 
     @cached_property
     def _embedder(self) -> Original | None:
-        path = self.interface.embedding_model()
+        path = self.interface.folder.sibling("decoder", "embed_tokens")
         model = path and self.model.sibling(path)
         return model if model and len(model.inputs) == 1 else None
 
     def _values(
-        self, spec: InputSpec, chosen: Shapes, call: CallSpec, random: np.random.Generator
+        self, spec: InputSpec, chosen: dict[str, Shape], call: CallSpec, random: np.random.Generator
     ) -> Array | float | str:
-        shape, subject = chosen[spec.name], self.interface.subjects.get(spec.name)
+        shape, subject = chosen[spec.name], spec.subject
         count = subject.length(chosen[subject.name]) if subject else 4
         seen = 0 if spec.of_encoder else call.seen
         along = np.arange(shape[-1]) if shape else np.array(0)
@@ -161,7 +217,7 @@ class Feeder:
         return ids.reshape(shape)
 
     def _mask(self, spec: InputSpec, shape: Shape, count: int, call: CallSpec) -> Array:
-        mask, subject = np.ones(shape, bool), self.interface.subjects.get(spec.name)
+        mask, subject = np.ones(shape, bool), spec.subject
         of_text = subject is self.interface.driver and self.interface.reads_text
         if of_text and self.interface.state:
             square = len(shape) > 2 and shape[-2] == count
@@ -170,12 +226,11 @@ class Feeder:
         elif len(shape) == 4 and subject and subject.kind is InputKind.PICTURE:
             mask[..., : shape[-2] // 2, :] = False  # a region to paint over, or to keep
         elif len(shape) > 1:
-            lengths = self._lengths(
-                shape[0], shape[-1], call if of_text else replace(call, lengths=())
-            )
+            own = call if of_text else replace(call, lengths=())
+            lengths = self._lengths(shape[0], shape[-1], own)
             mask &= np.arange(shape[-1]) < lengths.reshape(-1, *[1] * (len(shape) - 1))
-        if spec.dtype.kind == "f" and graph_hints.is_additive(spec.value):
-            fused = any(port.use is Use.MASK for port in graph_hints.readers(spec.value))
+        if spec.dtype.kind == "f" and graph_hints.is_read_by(spec.value, Use.MASK, Role.ADD):
+            fused = graph_hints.is_read_by(spec.value, Use.MASK)
             return np.where(mask, 0, np.finfo(spec.dtype).min if fused else MASKED)
         return ~mask if spec.kind is InputKind.PADDING else mask
 
@@ -216,13 +271,7 @@ class Feeder:
         return np.resize(signs * STYLE_SIZE, shape)
 
     def _sound(self, spec: InputSpec, shape: Shape, call: CallSpec) -> Array:
-        count, streams = spec.length(shape), self.interface.streams
-        preparation, features = self._signal(spec, call.number, call.rate, 0 if streams else count)
+        count, preparation = spec.length(shape), self._preparation(spec, call.rate)
+        features = self._speech(preparation, call.number, 0 if self.interface.streams else count)
         start = call.step * preparation.advance(count)
         return preparation.arranged(features.take(range(start, start + count), 0, mode="wrap"))
-
-    def _signal_of(
-        self, spec: InputSpec, number: int, rate: int, count: int
-    ) -> tuple[sound.Preparation, Array]:
-        preparation = sound.Preparation(self.interface, spec, rate)
-        return preparation, preparation.synthetic(number, count)

@@ -45,7 +45,14 @@ class ModelFolder:
 
     def file(self, pattern: str) -> Path | None:
         """The nearest file of that name."""
-        return next((path for path in self._matches(pattern) if path.is_file()), None)
+        if not self.model:
+            return None
+        home = self.model.parent
+        # transformers.js keeps models in onnx/, and diffusers has text_encoder_2/ and tokenizer_2/.
+        folders = home, home.parent / home.name.replace("text_encoder", "tokenizer"), home.parent
+        found = [path for folder in folders for path in sorted(folder.glob(pattern))]
+        found = [home / pattern.format(self.model.name)] if "{}" in pattern else found
+        return next(filter(Path.is_file, found), None)
 
     def text(self, pattern: str) -> str:
         if path := self.file(pattern):
@@ -72,16 +79,12 @@ class ModelFolder:
         return self.table(PREPROCESSOR) or next(parts, {})
 
     def setting(self, *keys: str) -> Any:
-        found = (table.get(key) for key in keys for _, table in self._tables)
-        return next((value for value in found if value is not None), None)
+        return next(self._values(keys), None)
 
     def number(self, *keys: str, most: float = 1 << 24) -> int | None:
         """The first of the settings that is a whole number in range. Metadata spells them out."""
-        spelled = (
-            str(table.get(key)).removesuffix(".0") for key in keys for _, table in self._tables
-        )
-        numbers = (int(text) for text in spelled if re.fullmatch(r"\d{1,9}", text))
-        return next((number for number in numbers if number <= most), None)
+        spelled = (re.fullmatch(r"(\d{1,9})(\.0)?", str(value)) for value in self._values(keys))
+        return next((int(match[1]) for match in spelled if match and int(match[1]) <= most), None)
 
     def file_of(self, *keys: str) -> str:
         """The name of the file that has one of the settings. Empty if none has."""
@@ -90,7 +93,7 @@ class ModelFolder:
     @property
     def types(self) -> list[str]:
         """What the settings call the processor, the model and its parts."""
-        return [str(table[key]) for key in TYPES for _, table in self._tables if table.get(key)]
+        return list(map(str, self._values(TYPES)))
 
     def sibling(self, own: str, other: str, but: str = "/") -> Path | None:
         """The model whose name has `other` where this one's has `own`, or else has it anywhere.
@@ -100,9 +103,8 @@ class ModelFolder:
         if not self.model:
             return None
         suffix, name = self.model.suffix, self.model.name
-        found = [
-            p for p in self.model.parent.glob(f"*{suffix}") if other in p.stem and but not in p.stem
-        ]
+        beside = self.model.parent.glob(f"*{suffix}")
+        found = [path for path in beside if other in path.stem and but not in path.stem]
         if other == "encoder" and not found:  # diffusers has a folder for each model
             found = list(self.model.parent.parent.glob(f"text_encoder/*{suffix}"))
         twin = re.sub(own, other, without_variant(name))
@@ -110,9 +112,8 @@ class ModelFolder:
         def distance(path: Path) -> tuple[bool, bool, int, str]:
             return path.name != twin, bool(variant_of(path.name)), len(path.name), path.name
 
-        return min(
-            (p for p in found if p != self.model and p.is_file()), key=distance, default=None
-        )
+        others = (path for path in found if path != self.model and path.is_file())
+        return min(others, key=distance, default=None)
 
     def lacking(self, name: str) -> str:
         """Says which file is needed, for a message."""
@@ -122,17 +123,8 @@ class ModelFolder:
             return f"a model in memory has no {name}; pass the path of a file that lies beside one"
         return f"put its {name} in {self.model.parent}"
 
-    def _matches(self, pattern: str) -> Iterator[Path]:
-        if not self.model:
-            return
-        home = self.model.parent
-        if "{}" in pattern:
-            yield home / pattern.format(self.model.name)
-            return
-        # transformers.js keeps models in onnx/, and diffusers has text_encoder_2/ and tokenizer_2/.
-        tokenizer = home.name.replace("text_encoder", "tokenizer")
-        for folder in dict.fromkeys((home, home.parent / tokenizer, home.parent)):
-            yield from sorted(folder.glob(pattern))
+    def _values(self, keys: tuple[str, ...]) -> Iterator[Any]:
+        return (t[key] for key in keys for _, t in self._tables if t.get(key) is not None)
 
     @cached_property
     def _tables(self) -> list[tuple[str, Mapping[str, Any]]]:

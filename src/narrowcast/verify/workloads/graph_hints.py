@@ -1,7 +1,7 @@
 """What the first nodes of a graph say about the sizes and values that an input should have."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing
 
 import numpy as np
@@ -12,8 +12,7 @@ from narrowcast.storage.tensor import Array, Tensor
 from narrowcast.storage.tiles import read_run
 from narrowcast.storage.workers import Workspace
 
-SHAPE_KEEPING = (Role.CAST, Role.SUBTRACT, Role.MULTIPLY, Role.DIVIDE)
-NODES_TO_POSITIONS = 24  # between the first convolution and the table of positions
+SHAPE_KEEPING = SCALING | {Role.CAST, Role.SUBTRACT}
 STRIDES = (1, 2, 3, 4, 8)
 NORMALIZING = 100  # a divisor at least this large shows the range of the input
 SMALL = 4096  # elements of a constant that is worth reading
@@ -21,9 +20,13 @@ BLOCK = 1 << 17  # elements of a table that are read at a time
 OUTLIERS_OF_A_KIND = 2
 
 
-def readers(value: Value, through: frozenset[Role] = CARRIERS) -> Iterator[Port]:
+def readers(value: Value, through: Collection[Role] = CARRIERS) -> Iterator[Port]:
     """The ports that read a value, or what plain rearranging makes of it."""
     return (port for v in downstream([value], lambda node: node.role in through) for port in v.uses)
+
+
+def _nodes(value: Value, through: Collection[Role] = CARRIERS) -> Iterator[Node]:
+    return (port.node for port in readers(value, through) if port.node)
 
 
 def first_filter(value: Value) -> tuple[int, ...] | None:
@@ -34,7 +37,7 @@ def first_filter(value: Value) -> tuple[int, ...] | None:
 
 def width(value: Value) -> int | None:
     """The size of the last axis, if a stored matrix or vector fixes it."""
-    for node in _following(value, 1, ()):
+    for node in _nodes(value, ()):
         if node.role in (Role.ADD, *SHAPE_KEEPING):
             for shape in (v.tensor.shape for v in node.data if v.tensor):
                 if shape and shape[-1] > 1:
@@ -48,7 +51,7 @@ def extents(value: Value) -> Iterator[int]:
     if not (first_filter(value) and (found := _first_product(value))):
         return
     convolution, (channels, _, *kernel) = found
-    nodes = _following(convolution.outputs[0], NODES_TO_POSITIONS, tuple(Role))
+    nodes = _nodes(convolution.outputs[0], set(Role) - {Role.SOFTMAX})
     for operand in (v for node in nodes if node.role is Role.ADD for v in node.data):
         looked_up = operand.node and operand.node.role is Role.LOOKUP and operand.node.data
         table = (looked_up[0] if looked_up else operand).tensor
@@ -113,20 +116,20 @@ def _scores(table: Tensor, turned: bool) -> Array:
 
 def full_scale(value: Value) -> float | None:
     """A model that starts by dividing by 255 or 32768 expects values of that size."""
-    for port in readers(value, CARRIERS | {Role.SUBTRACT}):
-        if port.node and port.node.role in SCALING:
-            for peak in (float(np.abs(small_constant(v)).max(initial=0)) for v in port.node.data):
-                divisor = peak if port.node.role is Role.DIVIDE else 1 / (peak or 1)
-                if NORMALIZING <= divisor <= 1e12:
-                    return divisor
+    for node in _nodes(value, CARRIERS | {Role.SUBTRACT}):
+        for factor in node.data if node.role in SCALING else ():
+            peak = float(np.abs(small_constant(factor)).max(initial=0))
+            divisor = peak if node.role is Role.DIVIDE else 1 / (peak or 1)
+            if NORMALIZING <= divisor <= 1e12:
+                return divisor
     return None
 
 
 def standardization(value: Value) -> tuple[Array, Array | None] | None:
     """The mean that a model takes off its input, and any deviation that it then divides by."""
-    for first in _following(value, 2, (Role.CAST,)):
+    for first in _nodes(value, [Role.CAST]):
         if first.role is Role.SUBTRACT and (mean := small_constant(first.data[-1])).size:
-            for second in _following(first.outputs[0], 1, ()):
+            for second in _nodes(first.outputs[0], ()):
                 factor = small_constant(second.data[-1]) if second.data else np.empty(0)
                 if second.role in SCALING and factor.size and factor.all():
                     return mean, factor if second.role is Role.DIVIDE else 1 / factor
@@ -134,19 +137,9 @@ def standardization(value: Value) -> tuple[Array, Array | None] | None:
     return None
 
 
-def is_additive(mask: Value) -> bool:
-    return any(
-        port.use is Use.MASK or (port.node and port.node.role is Role.ADD) for port in readers(mask)
-    )
-
-
-def is_filtered(value: Value) -> bool:
-    filters = Operation.CONVOLUTION, Operation.STFT
-    return any(port.node and port.node.operation in filters for port in readers(value))
-
-
-def is_compared(value: Value) -> bool:
-    return any(port.node and port.node.role is Role.COMPARE for port in readers(value))
+def is_read_by(value: Value, *wanted: Role | Operation | Use) -> bool:
+    ports = readers(value)
+    return any(p.node and {p.use, p.node.role, p.node.operation} & {*wanted} for p in ports)
 
 
 def small_constant(value: Value) -> Array:
@@ -159,18 +152,7 @@ def small_constant(value: Value) -> Array:
 
 
 def _first_product(value: Value) -> tuple[Node, tuple[int, ...]] | None:
-    for node in _following(value, 4, SHAPE_KEEPING):
+    for node in _nodes(value, SHAPE_KEEPING):
         if node.role is Role.PRODUCT and node.data[1:] and (weight := node.data[1].tensor):
             return node, weight.shape
     return None
-
-
-def _following(value: Value, steps: int, through: tuple[Role, ...]) -> list[Node]:
-    found: dict[Node, None] = {}
-    values = [value]
-    for _ in range(steps):
-        nodes = (port.node for v in values for port in v.uses if port.node)
-        fresh = [node for node in dict.fromkeys(nodes) if node not in found]
-        found |= dict.fromkeys(fresh)
-        values = [v for node in fresh if node.role in through for v in node.outputs]
-    return list(found)

@@ -6,6 +6,7 @@ A wrong guess makes a sample less realistic. It never changes a model.
 import re
 from collections.abc import Sequence
 
+from narrowcast.ir.graph import Operation
 from narrowcast.verify.workloads import graph_hints
 from narrowcast.verify.workloads.episodes import Dims, Input
 from narrowcast.verify.workloads.folder import ModelFolder
@@ -76,6 +77,7 @@ BINS = {
     InputKind.MEL: (40, 64, 80, 128),
     InputKind.SPECTRUM: (129, 161, 201, 241, 257, 481, 513, 1025, 2049),  # of the usual windows
 }
+FILTERS = Operation.CONVOLUTION, Operation.STFT
 KALDI_BANDS = 80  # what sherpa-onnx's models take, under the bare name `x`
 LONG = 8000  # a lone axis of this size is sound
 LONGEST_SETTING = 4  # elements
@@ -84,10 +86,6 @@ HEADS = ("num_key_value_heads", "num_attention_heads", "n_head", "num_heads")
 
 def named(pattern: str, *names: object) -> bool:
     return any(re.search(pattern, str(name), re.IGNORECASE) for name in names)
-
-
-def is_decoders(spec: InputSpec) -> bool:
-    return named(DECODER, spec.name)
 
 
 def subject_of(name: str, dims: Dims, specs: Sequence[InputSpec]) -> InputSpec | None:
@@ -106,7 +104,7 @@ class Clues:
 
     def __init__(self, declared: Input, dims: Dims, folder: ModelFolder) -> None:
         self.name, self.value, self.dims, self.folder = declared.name, declared.value, dims, folder
-        self.dtype, self.rank = declared.dtype, len(dims)
+        self.declared, self.dtype, self.rank = declared, declared.dtype, len(dims)
         self.type = {"b": "b", "i": "i", "u": "i"}.get(self.dtype.kind, "f")
         self.type = "s" if self.dtype.kind in "OSU" else self.type
         self.of_encoder = named(ENCODER, self.name)
@@ -125,9 +123,8 @@ class Clues:
         if self.type == "s":
             return InputKind.STRINGS, "its type"
         if self.type == "b" and all(dim == 1 for dim in dims):
-            return InputKind.CACHE_SWITCH if named(
-                "cache|past", name
-            ) else InputKind.SWITCH, "its type"
+            of_cache = named("cache|past", name)
+            return InputKind.CACHE_SWITCH if of_cache else InputKind.SWITCH, "its type"
         few = self.usual or all(isinstance(d, int) and d <= LONGEST_SETTING for d in dims)
         if self.type == "f" and self.rank <= 1 and few and not named(NAMES[InputKind.MASK], name):
             return InputKind.SETTING, "its shape"
@@ -141,7 +138,7 @@ class Clues:
             return kind, "the table that it indexes"
         # Pictures may be bytes, and sound may be 16-bit samples.
         if self.type == "f" or self.dtype.itemsize == 1 or self.dtype == "int16":
-            streamed = has_state and graph_hints.is_filtered(self.value)
+            streamed = has_state and graph_hints.is_read_by(self.value, *FILTERS)
             heard = streamed or named(NAMES[InputKind.RATE], *others)
             for kind in (InputKind.SPECTRUM, InputKind.MEL, InputKind.PICTURE, InputKind.WAVEFORM):
                 if self.allows(kind) and self._is_shaped_as(kind, heard):
@@ -157,9 +154,8 @@ class Clues:
             if len(along) != 1 or self.dtype.itemsize == 1:
                 return False
             long = isinstance(along[0], int) and along[0] >= LONG
-            return (
-                heard or named(AUDIO, name, *along) or (long and not graph_hints.width(self.value))
-            )
+            long = long and not graph_hints.width(self.value)
+            return heard or long or named(AUDIO, name, *along)
         if (bins := self._bin_axis(BINS[kind])) is None or self.rank < 3:
             return False
         if kind is InputKind.MEL:
@@ -252,9 +248,7 @@ class Clues:
 
         return [guessed(axis, dim) for axis, dim in enumerate(self.dims)]
 
-    def describing_axes(
-        self, kind: InputKind, subject: InputSpec | None, cached: bool
-    ) -> list[Axis]:
+    def other_axes(self, kind: InputKind, subject: InputSpec | None, cached: bool) -> list[Axis]:
         """Of a mask or the like, which takes the sizes of its subject's axes of the same roles."""
         roles = [AxisRole.BATCH if self._is_batch(a) else AxisRole.LENGTH for a in range(self.rank)]
         if kind is InputKind.POSITIONS and self.rank == 1:

@@ -32,6 +32,7 @@ from narrowcast.verify.workloads.specs import (
 # How exporters name the models that follow an encoder. optimum exports one decoder for the prompt,
 # and another "with past" for the tokens after it.
 DECODERS, LATER = r"(cached_|uncached_)?(decoder?|joiner)(_with_past)?", "_with_past"
+ORDER = TEXT, DATA, [InputKind.STATE]  # inputs are described by those after them
 # The settings that give sizes to the axes of a kind.
 SIZED_BY = {InputKind.STATE: guessing.HEADS, InputKind.PICTURE: ("crop_size", "size", "image_size")}
 
@@ -56,16 +57,18 @@ class Interface:
         # By `AxisRole`. The model may take other sizes too.
         has_pictures = any(kind is InputKind.PICTURE for kind, _ in kinds.values())
         self.stated_sizes = self.picture_settings.exact_size() if has_pictures else {}
-        self.subjects: dict[str, InputSpec] = {}  # what each mask, length or the like describes
         made: dict[str, InputSpec] = {}
-        for declared in sorted(model.inputs, key=lambda d: _order(kinds[d.name][0])):
-            name = declared.name
-            made[name] = self._spec(declared, clues[name], *kinds[name], [*made.values()])
+        for name in sorted(names, key=lambda n: [kinds[n][0] not in group for group in ORDER]):
+            made[name] = self._spec(clues[name], *kinds[name], [*made.values()])
         self.specs = [made[name] for name in names]
 
         # The tokens that a decoder goes on from, or else the model's first data.
-        decoders = [spec for spec in self.of(*TEXT) if guessing.is_decoders(spec)]
+        decoders = [spec for spec in self.of(*TEXT) if guessing.named(guessing.DECODER, spec.name)]
         self.driver = next(iter(decoders + self.of(*TEXT) + self.of(*DATA)), None)
+        # An input that is a key/value cache of the model's own tokens, and its axis of those.
+        own = (spec for spec in self.of(InputKind.STATE) if not spec.of_encoder)
+        pasts = ((s, i) for s in own for i, a in enumerate(s.axes) if a.role is AxisRole.PAST)
+        self.cache = next(((spec.name, axis) for spec, axis in pasts if spec.is_open(axis)), None)
         cached = any(spec.of_encoder for spec in self.of(InputKind.STATE))
         self.has_encoder = cached or bool(self.of(InputKind.ENCODED))
         # The tokens that answer an encoder, and so are not the user's text.
@@ -82,25 +85,25 @@ class Interface:
             return self.folder.sibling(f"decoder{LATER}", "decoder", but=LATER)
         return self.folder.sibling(DECODERS, "encoder") if self.has_encoder else None
 
-    def embedding_model(self) -> Path | None:
-        return self.folder.sibling("decoder", "embed_tokens")
+    def past_length(self, shapes: Mapping[str, tuple[int, ...]]) -> int:
+        """How many tokens a key/value cache of these shapes holds."""
+        name, axis = self.cache or ("", 0)
+        return shapes[name][axis] if name in shapes else 0
 
     def guesses(self) -> list[Guess]:
-        def shape(spec: InputSpec) -> Dims:
-            usual = (self.stated_sizes.get(axis.role, str(axis.role)) for axis in spec.axes)
-            return tuple(
-                u if a.size is None else a.size for a, u in zip(spec.axes, usual, strict=True)
-            )
+        def shown(axis: Axis) -> int | str:
+            usual = self.stated_sizes.get(axis.role, str(axis.role))
+            return usual if axis.size is None else axis.size
 
-        return [Guess(s.name, "input", str(s.kind), shape(s), s.source) for s in self.specs]
+        return [
+            Guess(spec.name, "input", str(spec.kind), tuple(map(shown, spec.axes)), spec.source)
+            for spec in self.specs
+        ]
 
     def _dims(self, declared: Input) -> Dims:
-        own = declared.dims
-        stated: Dims | None = self._shapes.get(declared.name)
-        if stated is None:
-            return ("", "") if own is None else own
-        if own is None:
-            return stated
+        own, stated = declared.dims, self._shapes.get(declared.name)
+        if own is None or stated is None:
+            return next(dims for dims in (own, stated, ("", "")) if dims is not None)
         pairs = list(zip(own, stated, strict=False))
         fixed = [(a, b) for a, b in pairs if isinstance(a, int) and isinstance(b, int)]
         if len(own) != len(stated) or any(a != b for a, b in fixed):
@@ -134,51 +137,41 @@ class Interface:
                     raise InputError(f"--input-kind: {cause}, so it cannot be state")
                 self.state[name] = output
 
-    def _spec(
-        self, declared: Input, clues: Clues, kind: InputKind, source: str, data: list[InputSpec]
-    ) -> InputSpec:
-        name = declared.name
+    def _spec(self, clues: Clues, kind: InputKind, source: str, data: list[InputSpec]) -> InputSpec:
+        name, declared, subject = clues.name, clues.declared, None
         if kind in DATA:
             axes = clues.data_axes(kind)
         elif kind is InputKind.STATE:
             axes = clues.state_axes(is_fed=name in self.state, reads_text=self.reads_text)
         else:
-            if subject := guessing.subject_of(name, clues.dims, data):
-                self.subjects[name] = subject
-            axes = clues.describing_axes(kind, subject, bool(self.state))
+            subject = guessing.subject_of(name, clues.dims, data)
+            axes = clues.other_axes(kind, subject, bool(self.state))
         if name in self._shapes:
             source += "; shape: --input-shape"
             if kind in DATA and 0 in self._shapes[name]:
                 raise InputError(f"--input-shape: {name!r} would be empty, and verify nothing")
         elif kind in SIZED_BY and (file := self.folder.file_of(*SIZED_BY[kind])):
             varying = (a for a, dim in zip(axes, clues.dims, strict=True) if isinstance(dim, str))
-            source += f"; sizes: {file}" * any(
-                a.size or a.role in self.stated_sizes for a in varying
-            )
+            if any(axis.size or axis.role in self.stated_sizes for axis in varying):
+                source += f"; sizes: {file}"
         usual: tuple[float | tuple[float, ...], ...] = clues.usual
         if (vector := self.profile.vectors.get(name)) and clues.dims == (len(vector),):
             stated = ((self.folder.setting(key), default) for key, default in vector.items())
             usual = (tuple(s if isinstance(s, int | float) else default for s, default in stated),)
-        spec = InputSpec(
+        sized = _with_dims(axes, clues.dims, declared.dims, shares=kind is not InputKind.STATE)
+        if kind in guessing.BINS and not any(a.role is AxisRole.CHANNELS and a.size for a in sized):
+            advice = "give it with --input-shape, as in 1,80,frames"
+            raise InputError(f"--input-kind: {name!r} has no number of frequencies; {advice}")
+        return InputSpec(
             **asdict(declared),
             kind=kind,
-            axes=_with_dims(axes, clues.dims, declared.dims, shares=kind is not InputKind.STATE),
+            axes=sized,
             source=source,
             of_encoder=clues.of_encoder,
             fed_from=self.state.get(name, ""),
+            subject=subject if kind in DESCRIBING else None,
             usual=usual,
         )
-        if kind in guessing.BINS and not any(
-            a.role is AxisRole.CHANNELS and a.size for a in spec.axes
-        ):
-            advice = "give it with --input-shape, as in 1,80,frames"
-            raise InputError(f"--input-kind: {name!r} has no number of frequencies; {advice}")
-        return spec
-
-
-def _order(kind: InputKind) -> tuple[bool, bool, bool]:
-    """Text first, and what describes other inputs after those."""
-    return kind in DESCRIBING, kind not in DATA, kind not in TEXT
 
 
 def _with_dims(axes: list[Axis], dims: Dims, own: Dims | None, *, shares: bool) -> tuple[Axis, ...]:

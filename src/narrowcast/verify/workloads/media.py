@@ -6,13 +6,9 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from narrowcast.errors import InputError
-from narrowcast.storage.tensor import Array
 from narrowcast.verify.workloads import pictures, sound
 from narrowcast.verify.workloads.feeds import CallSpec, Feeder
-from narrowcast.verify.workloads.interface import Interface
 from narrowcast.verify.workloads.samples import MEDIA, Given, Unsuited, checked
-from narrowcast.verify.workloads.sizes import past_length
 from narrowcast.verify.workloads.specs import DATA, MASKS, SOUND, TEXT, InputKind, InputSpec
 
 type Calls = list[CallSpec]  # of one episode
@@ -25,47 +21,31 @@ def prepared(
     feeder: Feeder, sample: Given, accepted: Callable[[], CallSpec], notes: list[str]
 ) -> list[Calls]:
     """`accepted` gives a call that the model takes, for the size of a stream's chunks."""
+    interface = feeder.interface
     if not isinstance(path := sample.content, Path):
-        return [[_arrays(feeder.interface, sample)]]
-    interface, medium = feeder.interface, MEDIA[path.suffix.lower()]
+        return [[CallSpec(known=checked(sample, interface.specs))]]
+    medium = MEDIA[path.suffix.lower()]
     spec = next((s for s in interface.of(*KINDS[medium]) if s is not interface.answer), None)
     if not spec or (interface.is_later_decoder and interface.earlier_model()):
         names = [spec.name for spec in interface.of(*DATA)]
-        advice = (
-            "put its encoder beside it" if interface.has_encoder else "say so with --input-kind"
-        )
+        advice = "put its encoder beside it" if interface.has_encoder else "use --input-kind"
         raise Unsuited(
             f"{path}: none of the model's inputs {names} is known to take {medium}; "
             f"{advice}, or give arrays in a .npz file"
         )
     if any(axis.size == 0 for axis in spec.axes):
-        raise Unsuited(
-            f"{path}: the model's {spec.name!r} has an axis of size 0, and takes nothing"
-        )
+        raise Unsuited(f"{path}: the model's {spec.name!r} has an axis of size 0")
     if medium == "text":
         return _texts(feeder, spec, feeder.texts[spec.name].given(path, notes))
 
-    def call(values: Array, base: CallSpec) -> CallSpec:
-        return replace(base, known={spec.name: np.array(values, spec.dtype, order="C")})
-
     if medium == "pictures":
-        preparation = pictures.Preparation(spec, interface.picture_settings)
-        return [[call(preparation.given(path, notes), CallSpec())]]
+        picture = pictures.Preparation(spec, interface.picture_settings).given(path, notes)
+        return [[CallSpec(known={spec.name: np.array(picture, spec.dtype, order="C")})]]
     base = CallSpec(sizes=accepted().sizes) if interface.streams else CallSpec()
     chunk = spec.length(feeder.shapes(base)[spec.name]) if interface.streams else None
-    calls = [call(piece, base) for piece in sound.Preparation(interface, spec).given(path, chunk)]
-    return [calls] if chunk else [[call] for call in calls]
-
-
-def _arrays(interface: Interface, sample: Given) -> CallSpec:
-    optional = [spec.name for spec in interface.of(InputKind.STATE, InputKind.CACHE_SWITCH)]
-    known = checked(sample, interface.specs, optional)
-    if not all(known[spec.name].size for spec in interface.of(*DATA)[:1]):
-        raise InputError(
-            f"{sample.origin}: has no rows, so it would verify nothing; give a sample with data"
-        )
-    seen = past_length(interface, {name: array.shape for name, array in known.items()})
-    return CallSpec(known=known, seen=seen)
+    pieces = sound.Preparation(interface, spec).given(path, chunk)
+    calls = [replace(base, known={spec.name: np.array(x, spec.dtype, order="C")}) for x in pieces]
+    return [calls] if interface.streams else [[call] for call in calls]
 
 
 def _texts(feeder: Feeder, spec: InputSpec, rows: list[list[int]]) -> list[Calls]:

@@ -21,7 +21,7 @@ from narrowcast.storage.sources import note
 from narrowcast.storage.tensor import Array
 from narrowcast.verify.workloads.episodes import Feeds
 from narrowcast.verify.workloads.folder import read_text
-from narrowcast.verify.workloads.specs import InputSpec
+from narrowcast.verify.workloads.specs import DATA, InputKind, InputSpec
 
 type Loose = Mapping[str, Any] | Array
 type OwnReader = Callable[[Path], Loose | None]  # reads a format's own kind of test data, if any
@@ -120,9 +120,7 @@ def suited[T](
 def texts(path: Path) -> list[str]:
     """A sample for each paragraph or, in a file without blank lines, for each line."""
     if not (content := "\n".join(read_text(path).strip().splitlines())):
-        raise InputError(
-            f"{path}: holds no text, so it would verify nothing; give a file with some"
-        )
+        raise InputError(f"{path}: holds no text, so it would verify nothing; give some")
     paragraphs = re.split(r"\n\s*\n", content)
     return [part.strip() for part in (paragraphs if paragraphs[1:] else content.splitlines())]
 
@@ -144,28 +142,24 @@ def _load(path: Path) -> Loose:
         raise InputError(f"{path}: not a readable .npy or .npz file; {advice}") from error
 
 
-def checked(sample: Given, inputs: Sequence[InputSpec], optional: Collection[str] = ()) -> Feeds:
+def checked(sample: Given, inputs: Sequence[InputSpec]) -> Feeds:
     """The arrays by name, in the model's types."""
     origin, given, names = sample.origin, sample.content, [spec.name for spec in inputs]
-    needed = [name for name in names if name not in optional]
+    needed = [s.name for s in inputs if s.kind not in (InputKind.STATE, InputKind.CACHE_SWITCH)]
     arrays = given if isinstance(given, Mapping) else {"arr_0": given}
     if list(arrays) == ["arr_0"]:  # NumPy's name for an array that has none
         if len(needed) != 1:
             raise Unsuited(f"{origin}: one unnamed array, but the model takes {needed}; use .npz")
         arrays = {needed[0]: arrays["arr_0"]}
     if not set(needed) <= set(arrays) <= set(names):
-        advice = "; a name with a stored value is a weight, and not fed" * (
-            set(arrays) > set(names)
-        )
-        advice += ", and its state, which may be left out" * bool(optional and not advice)
-        raise Unsuited(
-            f"{origin}: holds {list(arrays)}, but the model's inputs are {needed}{advice}"
-        )
-    return {
-        spec.name: _conformed(origin, arrays[spec.name], spec)
-        for spec in inputs
-        if spec.name in arrays
-    }
+        note = ", and its state, which may be left out" * (needed != names)
+        if set(arrays) > set(names):
+            note = "; a name with a stored value is a weight, and not fed"
+        raise Unsuited(f"{origin}: holds {list(arrays)}, but the model's inputs are {needed}{note}")
+    feeds = {s.name: _conformed(origin, arrays[s.name], s) for s in inputs if s.name in arrays}
+    if not next((feeds[spec.name].size for spec in inputs if spec.kind in DATA), True):
+        raise InputError(f"{origin}: has no rows, so it would verify nothing; give some data")
+    return feeds
 
 
 def _conformed(origin: object, values: Any, wanted: InputSpec) -> Array:
@@ -177,21 +171,14 @@ def _conformed(origin: object, values: Any, wanted: InputSpec) -> Array:
     # NumPy's files have no names for bfloat16 and the 8-bit floats, which it saves as bare bytes.
     if array.dtype in ("V1", "V2") and array.dtype.type is np.void:
         bytewide = wanted.dtype.itemsize == 1 and _kind(wanted.dtype) == "f"
-        array = array.view(
-            BFLOAT16.dtype if array.itemsize == 2 else wanted.dtype if bytewide else "V1"
-        )
+        narrow = wanted.dtype if bytewide else "V1"
+        array = array.view(BFLOAT16.dtype if array.itemsize == 2 else narrow)
     if not wanted.accepts(array.shape):
         spelled = ", ".join(str(dim) or "?" for dim in wanted.dims or ())
-        advice = "save it in that shape"
-        raise Unsuited(
-            f"{subject} has shape {array.shape}, but the model takes ({spelled}); {advice}"
-        )
+        raise Unsuited(f"{subject} has shape {array.shape}, but the model takes ({spelled})")
     kinds = {_kind(array.dtype), _kind(wanted.dtype)}
     if len(kinds) > 1 and not (kinds == {"b", "i"} and np.isin(array, (0, 1)).all()):
-        raise Unsuited(
-            f"{subject} is {array.dtype.name}, but the model takes {wanted.dtype}; "
-            "save it in that type"
-        )
+        raise Unsuited(f"{subject} is {array.dtype.name}, but the model takes {wanted.dtype}")
     try:
         return as_type(array, wanted.dtype)
     except RangeError as error:

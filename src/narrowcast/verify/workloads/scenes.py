@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFilter, ImageFont
+from PIL import Image, ImageDraw, ImageFilter
 
 from narrowcast.storage.tensor import Array
 
@@ -22,21 +22,16 @@ def scene(number: int, height: int, width: int, line: bool = False) -> Array:
     random = np.random.default_rng(number)
     if line:
         picture = Image.new("RGB", (48 * min(max(width // height, 7), 20), 48), (235, 232, 225))
-        _write(
-            ImageDraw.Draw(picture), (6, 24), ". ".join(LINES[number % 3 :]), 34, "#181818", "lm"
-        )
+        words = ". ".join(LINES[number % 3 :])
+        ImageDraw.Draw(picture).text((6, 24), words, "#181818", anchor="lm", font_size=34)
     else:
         picture = _ground(random, number)
-        draw = ImageDraw.Draw(picture)
-        (_street, _table, _notice)[number % 3](draw)
-    picture = picture.filter(ImageFilter.GaussianBlur(0.6)).resize(
-        (width, height), Image.Resampling.BICUBIC
-    )
+        (_street, _table, _notice)[number % 3](ImageDraw.Draw(picture))
+    picture = picture.filter(ImageFilter.GaussianBlur(0.6)).resize((width, height))
     # Uneven light and a sensor's grain. The brightest and darkest parts clip, as in a photograph.
     light = 1.05 + 0.08 * _clouds(random, (3, 6), width, height).mean(-1, keepdims=True)
-    pixels = (np.asarray(picture, np.float32) - 6) * light + 2 * random.standard_normal(
-        (height, width, 3), np.float32
-    )
+    grain = 2 * random.standard_normal((height, width, 3), np.float32)
+    pixels = (np.asarray(picture, np.float32) - 6) * light + grain
     return np.asarray(pixels.clip(0, 255), np.uint8)
 
 
@@ -46,9 +41,7 @@ def _clouds(random: np.random.Generator, cells: tuple[int, ...], width: int, hei
     for count in cells:
         coarse = random.normal(128, 30, (count, count, 1)) + random.normal(0, 9, (count, count, 3))
         layer = Image.fromarray(coarse.clip(0, 255).astype(np.uint8))
-        total += (
-            np.asarray(layer.resize((width, height), Image.Resampling.BICUBIC), np.float32) - 128
-        ) / 30
+        total += (np.asarray(layer.resize((width, height)), np.float32) - 128) / 30
     return total / np.float32(np.sqrt(len(cells)))
 
 
@@ -68,20 +61,21 @@ def _street(draw: ImageDraw.ImageDraw) -> None:
     draw.rectangle((104, 150, 113, 390), "#8c8c90", "#444444")
     for radius, colour in ((88, "#f4f4f0"), (81, "#c01820")):
         draw.regular_polygon((108, 115, radius), 8, fill=colour)
-    _write(draw, (108, 115), "STOP", 52, "#ffffff", "mm", 1)
+    draw.text((108, 115), "STOP", "#ffffff", anchor="mm", font_size=52, stroke_width=1)
     draw.rectangle((316, 150, 324, 300), "#303030")
     draw.rounded_rectangle((296, 30, 344, 160), 8, "#141414", "#b89a20", 3)
     for y, colour in ((55, "#ff3020"), (95, "#5a4410"), (135, "#0c4028")):
         _ball(draw, 320, y, 15, colour)
     draw.rectangle((130, 315, 390, 365), "#f0f0ea", "#202020", 2)
-    _write(draw, (260, 340), LINES[3], 22, "#101010")
+    draw.text((260, 340), LINES[3], "#101010", anchor="mm", font_size=22)
 
 
 def _table(draw: ImageDraw.ImageDraw) -> None:
     draw.ellipse((35, 25, 205, 195), "#f6f4ee", "#201810", 9)
     for hour in range(1, 13):
         angle = hour * np.pi / 6
-        _write(draw, (120 + 62 * np.sin(angle), 110 - 62 * np.cos(angle)), str(hour), 19, "#101010")
+        at = 120 + 62 * np.sin(angle), 110 - 62 * np.cos(angle)
+        draw.text(at, str(hour), "#101010", anchor="mm", font_size=19)
     draw.line([(88, 88), (120, 110), (166, 80)], "#101010", 5)
     for x, y, colour in ((85, 300, "#f08c14"), (170, 325, "#f49418"), (300, 310, "#b81c1c")):
         draw.ellipse((x - 30, y + 22, x + 52, y + 48), "#3c2818")
@@ -89,13 +83,13 @@ def _table(draw: ImageDraw.ImageDraw) -> None:
     draw.line([(300, 276), (305, 256)], "#302010", 4)
     draw.rectangle((222, 60, 392, 170), "#fafafa")
     for row, line in enumerate(("Open daily", "9:30 to 18:00", "TOTAL 42.75")):
-        _write(draw, (307, 82 + 33 * row), line, 23, "#181818")
+        draw.text((307, 82 + 33 * row), line, "#181818", anchor="mm", font_size=23)
 
 
 def _notice(draw: ImageDraw.ImageDraw) -> None:
     draw.rectangle((30, 25, 375, 290), "#fbfaf6")
     for row, line in enumerate(LINES + LINES[:2]):
-        _write(draw, (42, 52 + 42 * row), line, 23 - row % 3 * 2, "#101018", "lm")
+        draw.text((42, 52 + 42 * row), line, "#101018", anchor="lm", font_size=23 - row % 3 * 2)
     draw.rectangle((0, 350, 150, 400), "#000000")
     _ball(draw, 290, 345, 38, "#d4e040")
 
@@ -108,15 +102,3 @@ def _ball(draw: ImageDraw.ImageDraw, x: int, y: int, radius: int, colour: str) -
         shade = (base * (0.65 + 0.5 * np.sqrt(step)) + 150 * step**8).clip(0, 255)
         box = (x - shift - size, y - shift - size, x - shift + size, y - shift + size)
         draw.ellipse(box, tuple(map(int, shade)))
-
-
-def _write(
-    draw: ImageDraw.ImageDraw,
-    at: tuple[float, float],
-    text: str,
-    size: int,
-    colour: str,
-    anchor: str = "mm",
-    bold: int = 0,
-) -> None:
-    draw.text(at, text, colour, ImageFont.load_default(size), anchor, stroke_width=bold)

@@ -76,6 +76,7 @@ class InputSpec(Input, frozen=True, eq=False, kw_only=True):
     source: str  # what the guess rests on, in words
     of_encoder: bool = False  # it belongs to the encoder's sequence, and not to the model's own
     fed_from: str = ""  # the output that gives state its next value
+    subject: InputSpec | None = None  # what a mask, a length or the like describes
     usual: tuple[float | tuple[float, ...], ...] = ()  # values of a setting, taken in turn
 
     def axis(self, *roles: AxisRole) -> int | None:

@@ -1,8 +1,9 @@
 """Inputs beyond the samples: longer, larger, louder and quieter copies of a recorded call."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ PROBE_WORK, CHEAP_WORK, LARGEST_VALUE = 6e9, 5e8, 1 << 23
 SETTLING = NORMALIZERS | {Role.BOUNDED, Role.PERIODIC, Role.COMPARE, Role.RANK}
 
 type Axes = Mapping[str, list[int]]  # the dynamic axes of each input, without the batch
+type Stress = tuple[list[Episode], Growth | None]
 
 
 class Growth(NamedTuple):
@@ -74,12 +76,7 @@ class Growth(NamedTuple):
         return min(max(math.floor(2 * math.log(long / short, STRETCH) + 0.3) / 2, 0), 2)
 
 
-class Stress(NamedTuple):
-    episodes: list[Episode]
-    growth: Growth | None
-
-
-def stress(model: Original, interface: Interface, episodes: Sequence[Episode]) -> Stress:
+def stress(model: Original, interface: Interface, episodes: list[Episode]) -> Stress:
     """Whatever the model refuses, or answers with NaN, is past its own limits and left out."""
     # What another model has made has that model's level and length.
     own = (s for s in interface.specs if s.kind not in (InputKind.STATE, InputKind.ENCODED))
@@ -92,23 +89,18 @@ def stress(model: Original, interface: Interface, episodes: Sequence[Episode]) -
         steps.append(long)
     given = [episode.steps[0] for episode in episodes if episode.origin == "given"]
     signals = _signals(interface)
-    for step in (base, *given[:1]):
-        if step.result.work <= PROBE_WORK:
-            steps += _scaled(model, signals, step.feeds)
-    return Stress([Episode("stress", [step], ALLOWANCE) for step in steps], growth)
+    cheap = (step.feeds for step in (base, *given[:1]) if step.result.work <= PROBE_WORK)
+    for feeds, gain in product(cheap, GAINS if signals else ()):
+        with suppress(CannotRun), np.errstate(over="ignore"):
+            louder = {name: (feeds[name] * gain).astype(feeds[name].dtype) for name in signals}
+            steps.append(_run(model, feeds | louder))
+    return [Episode("stress", [step], ALLOWANCE) for step in steps], growth
 
 
 def _run(model: Original, feeds: Feeds) -> Step:
     if (step := Step(feeds, model.run(feeds))).has_nan:
         raise CannotRun("it gives NaN")
     return step
-
-
-def _scaled(model: Original, signals: list[str], feeds: Feeds) -> Iterator[Step]:
-    for gain in GAINS if signals else ():
-        with suppress(CannotRun), np.errstate(over="ignore"):
-            louder = {name: (feeds[name] * gain).astype(feeds[name].dtype) for name in signals}
-            yield _run(model, feeds | louder)
 
 
 def _signals(interface: Interface) -> list[str]:

@@ -65,7 +65,13 @@ class Text:
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
         """None if there is none, or if it is another model's."""
-        found = self._stored_tokenizer() or self._imitation()
+        try:
+            content = self.folder.text("tokenizer.json")
+            found = _loaded(content) if content else None
+        except Exception:  # the library raises no narrower kind
+            self.folder.damaged += filter(None, [self.folder.file("tokenizer.json")])
+            found = None
+        found = found or self._imitation()
         ids = found.encode(PHONEMES[0] if found.phonetic else WRITTEN[0], True) if found else []
         return found if ids and max(ids) < (self.table_rows or 1 << 31) else None
 
@@ -163,15 +169,6 @@ class Text:
             return None
         return chat_of(self.folder, lambda marker: len(tokenizer.encode(marker, False)) == 1)
 
-    def _stored_tokenizer(self) -> Tokenizer | None:
-        if not (content := self.folder.text("tokenizer.json")):
-            return None
-        try:
-            return _loaded(content)
-        except Exception:  # the library raises no narrower kind
-            self.folder.damaged += filter(None, [self.folder.file("tokenizer.json")])
-            return None
-
     def _imitation(self) -> Tokenizer | None:
         """From a bare vocabulary, or from the phonemes of the voice's family."""
         folder = self.folder
@@ -187,7 +184,7 @@ class Text:
         )
         if not vocabulary:
             return None
-        return _phonetic(vocabulary) if _is_phonetic(vocabulary.get) else _greedy(vocabulary)
+        return _phonetic(vocabulary) if _is_phonetic(vocabulary.get) else _whole_words(vocabulary)
 
 
 @lru_cache(maxsize=1)  # the models of a folder share it
@@ -206,9 +203,8 @@ def _loaded(content: str) -> Tokenizer:
         return list(loaded.encode(text, add_special_tokens=special).ids)
 
     encode("a", True)
-    return Tokenizer(
-        encode, True, _is_phonetic(loaded.token_to_id) and loaded.get_vocab_size() < 1000
-    )
+    few = loaded.get_vocab_size() < 1000
+    return Tokenizer(encode, True, few and _is_phonetic(loaded.token_to_id))
 
 
 def _is_phonetic(id_of: Callable[[str], int | None]) -> bool:
@@ -226,23 +222,16 @@ def _phonetic(ids: Mapping[str, int], exact: bool = False) -> Tokenizer:
     return Tokenizer(encode, exact, phonetic=True)
 
 
-def _greedy(ids: Mapping[str, int]) -> Tokenizer:
-    """Takes the longest token that fits, however the vocabulary marks the ends of words."""
+def _whole_words(ids: Mapping[str, int]) -> Tokenizer:
+    """Takes the words that are one token, however the vocabulary marks their ends."""
     ends = [("[CLS]", "[SEP]"), ("<s>", "</s>"), ("<|startoftext|>", "<|endoftext|>")]
     frame = next(([ids[a], ids[b]] for a, b in ends if a in ids and b in ids), [])
 
-    def pieces(word: str, marks: tuple[str, ...] = ("Ġ", "▁", "")) -> Ids:
-        for size in range(len(word), 0, -1):
-            start, rest = word[:size], word[size:]
-            spellings = product(
-                marks, (start, start.lower(), start.upper()), ("</w>" * (not rest), "")
-            )
-            if token := next((s for s in map("".join, spellings) if s in ids), None):
-                return [ids[token], *pieces(rest, ("##", ""))]
-        return []
-
     def encode(text: str, special: bool) -> Ids:
-        tokens = [token for word in re.findall(r"\w+|\S", text) for token in pieces(word)]
+        tokens = []
+        for word in re.findall(r"\w+|\S", text):
+            spellings = product(("Ġ", "▁", ""), (word, word.lower(), word.upper()), ("</w>", ""))
+            tokens += [ids[token] for token in map("".join, spellings) if token in ids][:1]
         return frame[:1] + tokens + frame[1:] if special else tokens
 
     return Tokenizer(encode, exact=False)

@@ -30,9 +30,8 @@ class Workload(Struct, frozen=True):
     @property
     def binding(self) -> list[Episode]:
         """Those that the verdict rests on: the user's, or else the synthetic ones."""
-        return [
-            e for e in self.episodes if e.origin == self.episodes[0].origin and e.allowance == 1
-        ]
+        origin = self.episodes[0].origin
+        return [e for e in self.episodes if e.origin == origin and e.allowance == 1]
 
     def ranges(self, graph: Graph) -> dict[str, Range]:
         peaks: dict[str, float] = {}
@@ -70,10 +69,9 @@ def gather(model: Original, checks: Checks, progress: Progress, *, beyond: bool 
     """
     recorder = Recorder(model, checks, progress)
     episodes = recorder.episodes(beyond=beyond)
-    damaged = dict.fromkeys(recorder.interface.folder.damaged)
-    notes = recorder.notes + [
-        f"{path} cannot be read, so inputs were made without it." for path in damaged
-    ]
+    notes = recorder.notes
+    for path in dict.fromkeys(recorder.interface.folder.damaged):
+        notes.append(f"{path} cannot be read, so inputs were made without it.")
     workload = Workload(episodes, None, notes, recorder.interface)
     results = (step.result for episode in workload.binding for step in episode.steps)
     outputs = (output for result in results for output in result.outputs.values())
@@ -82,5 +80,5 @@ def gather(model: Original, checks: Checks, progress: Progress, *, beyond: bool 
         raise CannotRun(f"it gives nothing but NaN or empty outputs on the {inputs} inputs")
     if not beyond:
         return replace(workload, episodes=workload.binding)
-    more = stress(model, recorder.interface, episodes)
-    return replace(workload, episodes=[*episodes, *more.episodes], growth=more.growth)
+    more, growth = stress(model, recorder.interface, episodes)
+    return replace(workload, episodes=episodes + more, growth=growth)
