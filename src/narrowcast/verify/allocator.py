@@ -42,6 +42,7 @@ class Group(Struct, eq=False):
     units: list[Unit]
     even: int = 0  # how many divisions by depth in a row have found its error evenly spread
     periodic: bool = False  # its error repeats from block to block, so kinds may tell more
+    inferred: bool = False  # its energy is what its twin left of their total, and was not measured
 
 
 class Trade(NamedTuple):
@@ -178,6 +179,13 @@ class _Allocator:
                 break
             groups.remove(group)
             groups += self._divided(group, trial)
+        # Errors add up only roughly, so an inferred energy may not be there at all.
+        for group in sorted(groups, key=lambda group: -sum(unit.cost for unit in group.units)):
+            levels, _, spent = self._choose(units, CAUTION)
+            costs = (unit.cost for unit in group.units if unit in levels)
+            if group.inferred and sum(costs) > max(LEAST_COST, 2 * PRECISION * spent):
+                measured = self._alone(group.units, trial)
+                self._scale(group.units, measured / self._estimate(group.units, {}))
 
     def _stake(self, group: Group, price: float, spent: float) -> float:
         """The cost that knowing more about the group could save."""
@@ -204,16 +212,17 @@ class _Allocator:
         parts = [[u for u in group.units if (u in chosen) == side] for side in (True, False)]
         total, energies = self._estimate(group.units, {}), [self._alone(parts[0], trial)]
         # Errors may also cancel or saturate, so only a small one can be subtracted.
-        small = energies[0] < 0.8 * total
+        # Those of long sums are many and independent, and add up more closely.
+        small = energies[0] < (0.8 if any(u.roundings > 1 for u in group.units) else 0.3) * total
         energies.append(total - energies[0] if small else self._alone(parts[1], trial))
         low, high = sorted(e / sum(u.cost for u in p) for e, p in zip(energies, parts, strict=True))
         # Halves of a few units may match by chance.
         even = (group.even + by_depth) * (high < 2 * low and len(group.units) > FEWEST_RUNS)
         if even and by_depth and bundles[1:]:
-            return [Group(group.units, even, periodic=True)]
+            return [Group(group.units, even, periodic=True, inferred=group.inferred)]
         for part, energy in zip(parts, energies, strict=True):
             self._scale(part, energy / self._estimate(part, {}))
-        return [Group(part, even, group.periodic) for part in parts]
+        return [Group(parts[0], even, group.periodic), Group(parts[1], even, group.periodic, small)]
 
     def _alone(self, units: list[Unit], trial: Trial) -> float:
         """Their energy, without that of the weights that they round as they read them."""
