@@ -102,6 +102,24 @@ def test_each_trial_that_misses_gets_a_round():
     assert widened(Table({"n5": 3}, {"n50": 2})) == {"n5", "n50"}
 
 
+def test_a_near_miss_that_no_measurement_explains_is_not_chased():
+    spread = {f"n{index}": 0.1 for index in range(64)}
+    assert widened(Table({"n5": 3}, spread)) == {"n5"}
+
+
+def test_errors_that_do_not_add_up_are_not_put_where_there_are_none():
+    class Chaotic(Table):
+        """The fault is in the last layer, and shows more the more else is narrow."""
+
+        def error(self, plan, trials):
+            return super().error(plan, trials) * (1 + sum(map(plan.converts, nodes)) / 8)
+
+    graph = chain(64)
+    nodes = [variable for variable in graph.variables if variable.node]
+    plan = allocated(Chaotic({"n63": 0.5}), graph)
+    assert not plan.converts(nodes[63]) and all(map(plan.converts, nodes[:48]))
+
+
 def test_an_error_in_every_block_is_traced_to_its_operator():
     errors = {f"n{index}": 2 for index in range(2, 64, 4)}
     assert widened(Table(errors), operators=("MatMul", "Gemm", "Conv", "Einsum")) == errors.keys()

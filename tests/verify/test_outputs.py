@@ -164,6 +164,13 @@ def test_inspect_shows_each_outputs_kind_and_where_it_comes_from(tmp_path):
     assert "token" in narrowcast.convert(path).verification.outputs[0].measure
 
 
+def test_lucky_samples_do_not_hide_the_error_on_other_inputs():
+    model = dense("y = MatMul(x, W)", W=np.round(normal(32, 32) * 8) / 8)
+    exact = np.eye(32, dtype="f4")
+    outputs = narrowcast.convert(model, inputs=exact, tolerance=5e-4).verification.outputs
+    assert [(d.name, d.error > 0) for d in outputs] == [("y", False), ("y (made-up inputs)", True)]
+
+
 def test_an_empty_answer_is_not_chased():
     model = dense("h = MatMul(x, W) a = Sub(h, k) y = Sigmoid(a)", k=19.0)
     report = narrowcast.convert(model, io="convert")

@@ -28,6 +28,7 @@ from narrowcast.verify.workloads.costs import Costs
 MARGIN = 0.7  # reached at any cost
 AIM = 0.4  # reached by options that remove CHEAP times as much energy as they cost
 CHEAP = 10
+SLACK = 0.85  # takes the place of the margin once the measured errors are within the aim
 GROSS = 100  # larger errors, and infinite ones, count as this
 CAUTION = 0.85  # the share of the margin's energy that a choice may use
 
@@ -72,8 +73,8 @@ class _Allocator:
 
     def plan(self) -> Plan:
         plan, measurings, attempts = self.units.start, count(), Counter[Trial]()
-        trial = None
-        while trial := self._worst(plan, trial):
+        trial, margin = None, MARGIN
+        while trial := self._worst(plan, trial, margin):
             if trial.binding and self._floor(trial) >= 1:
                 return self.units.start
             if not (units := [u for u in self.units.all if self._share(u, self.levels)]):
@@ -81,24 +82,27 @@ class _Allocator:
             error = self.judge.error(plan, [trial]) * trial.allowance * self.judge.scorer.tolerance
             self.status = f"Repairing: error {error:.2g} at {plan.size:.0%} of the size"
             energy, expected = self._energy(plan, trial), self._estimate(units, self.levels)
-            if energy > 2 * expected:
+            # A near miss is mostly chance, and what was measured still ranks the units.
+            if not expected or energy > max(2 * expected, 1) or attempts[trial] == 2:
                 self._measure(units, energy, plan, trial, self._budget(trial) >> next(measurings))
             else:
                 self._scale(units, energy / expected)
             attempts[trial] += 1
             self.levels, _, _ = self._choose(units, CAUTION ** (attempts[trial] ** 2))
             plan = self.units.plan(self.levels)
+            # What no measurement accounts for is chance, and only a far wider plan would lower it.
+            margin = SLACK if self._estimate(units, self.levels) <= AIM**2 else MARGIN
         return plan
 
-    def _worst(self, plan: Plan, last: Trial | None) -> Trial | None:
+    def _worst(self, plan: Plan, last: Trial | None, margin: float) -> Trial | None:
         """A trial that misses. Later modes run only once the earlier ones hold."""
-        if last and self._energy(plan, last) > MARGIN**2:
+        if last and self._energy(plan, last) > margin**2:
             return last
         for mode in dict.fromkeys(trial.mode for trial in self.trials):
             trials = [trial for trial in self.trials if trial.mode is mode]
-            while trials and self.judge.error(plan, trials) > MARGIN:
+            while trials and self.judge.error(plan, trials) > margin:
                 worst = self.judge.worst(plan, trials)
-                if self._energy(plan, worst) > MARGIN**2:
+                if self._energy(plan, worst) > margin**2:
                     return worst
                 trials.remove(worst)
         return None

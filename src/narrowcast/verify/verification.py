@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
+from msgspec.structs import replace
+
 from narrowcast.errors import NoGainError, ToleranceError
 from narrowcast.ir.graph import Graph, Value
 from narrowcast.ir.traversal import is_float, touching
@@ -14,7 +16,7 @@ from narrowcast.planning.plan import Choices, Plan
 from narrowcast.planning.planner import Planner
 from narrowcast.planning.traffic import traffic
 from narrowcast.results import TracePoint, TradeOff, Verification
-from narrowcast.verify.allocator import MARGIN, allocate
+from narrowcast.verify.allocator import AIM, MARGIN, allocate
 from narrowcast.verify.judge import Judge
 from narrowcast.verify.outcome import Outcome, Rewriter, Variant
 from narrowcast.verify.runner import GraphRunner, RunMode
@@ -68,6 +70,11 @@ def verdict(judge: Judge, plan: Plan, trials: Sequence[Trial]) -> Verification:
     sums = [t for t in trials if t.mode is RunMode.NARROW_SUMS and t.episode.origin != "stress"]
     narrow_sums = judge.differences(plan, sums if passed else [])
     differences = judge.differences(plan, held)
+    # Lucky samples must not hide that other ordinary inputs come near the tolerance.
+    usual = [t for t in trials if t.mode is first[0].mode and t.allowance == 1 and not t.binding]
+    if passed and max(AIM, 1.5 * judge.error(plan, held)) < judge.error(plan, usual) <= 1:
+        worst = max(judge.differences(plan, usual), key=judge.scorer.share)
+        differences.append(replace(worst, name=f"{worst.name} (made-up inputs)"))
     return Verification(
         "passed" if passed else "failed",
         "" if passed else judge.scorer.miss(differences),
