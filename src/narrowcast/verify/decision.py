@@ -9,7 +9,7 @@ from narrowcast.ir.graph import Graph
 from narrowcast.options import Options
 from narrowcast.planning.analysis import Measurer
 from narrowcast.results import Verification
-from narrowcast.verify.outcome import Outcome, Rewriter, Variant
+from narrowcast.verify.outcome import Outcome, Rewriter, Subject
 from narrowcast.verify.workloads.episodes import CannotRun
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def decide(
     rewriter: Rewriter | None = None,
 ) -> Outcome:
     """Plan by the rules and by runs of the model. The outcome says whether to write the result."""
-    rewriter = rewriter or (lambda ranges: Variant(graph, ranges))
+    rewriter = rewriter or (lambda ranges: Subject(graph, ranges))
     cause = "--no-verify"
     if options.checks.verify:
         from narrowcast.verify.verification import verified  # much code, which only runs need
@@ -41,15 +41,15 @@ def decide(
         gc.collect()  # what the runs held is needed for writing
         if options.checks.inputs and not options.checks.on_sample:  # else meant for another model
             raise InputError(f"{cause}; check --inputs, or use --weights-only or --no-verify")
-    variant = rewriter({})
-    planner = variant.planner(options, Measurer())
+    subject = rewriter({})
+    planner = subject.planner(options, Measurer())
     verification = Verification(
         "skipped", f"static rules only ({cause})", device=options.policy.device
     )
     outcome = Outcome(
-        Variant(graph, {}), planner, planner.plan(), verification, list(variant.notes)
+        Subject(graph, {}), planner, planner.plan(), verification, list(subject.notes)
     )
-    computes = any(outcome.plan.converts(v) for v in variant.graph.variables if v.kind != "tensor")
+    computes = any(outcome.plan.converts(v) for v in subject.graph.variables if v.kind != "tensor")
     if options.checks.verify and computes:
         message = f"cannot be verified, so nothing was written: {cause}; {WAYS_OUT}"
         return outcome.refused(UnverifiedError(message))

@@ -18,7 +18,7 @@ from narrowcast.planning.weights import listed
 from narrowcast.results import Report, Rewrite, Verification
 
 
-class Variant(NamedTuple):
+class Subject(NamedTuple):
     """A graph to plan for: the original, or one with rewrites made."""
 
     graph: Graph
@@ -27,7 +27,7 @@ class Variant(NamedTuple):
     notes: Sequence[str] = ()
     # Into how many parts the allocator may split each contraction, and the graph with some split
     parts: Callable[[], Mapping[str, int]] = dict
-    split: Callable[[Mapping[str, int]], Variant] | None = None
+    split: Callable[[Mapping[str, int]], Subject] | None = None
 
     def by_value(self) -> dict[Value, Range]:
         values = self.graph.values() if self.ranges else ()
@@ -39,11 +39,11 @@ class Variant(NamedTuple):
         return Planner(analysis, self.rewrites)
 
 
-type Rewriter = Callable[[Mapping[str, Range]], Variant]
+type Rewriter = Callable[[Mapping[str, Range]], Subject]
 
 
 class Outcome(Struct, frozen=True):
-    original: Variant
+    original: Subject
     planner: Planner
     plan: Plan
     verification: Verification

@@ -18,7 +18,7 @@ from narrowcast.planning.traffic import traffic
 from narrowcast.results import TracePoint, TradeOff, Verification
 from narrowcast.verify.allocator import AIM, MARGIN, allocate
 from narrowcast.verify.judge import Judge
-from narrowcast.verify.outcome import Outcome, Rewriter, Variant
+from narrowcast.verify.outcome import Outcome, Rewriter, Subject
 from narrowcast.verify.runner import GraphRunner, RunMode
 from narrowcast.verify.scoring import Scorer
 from narrowcast.verify.trials import Trial, lenient, trials_of
@@ -39,19 +39,19 @@ def verified(graph: Graph, options: Options, runner: GraphRunner, rewriter: Rewr
         if graph.stored_bytes <= OVERLAPPED_BYTES:  # if this fails, planning will say why
             thread.submit(measurer, graph)
         workload = gather(runner, options.checks, options.progress)
-    original = Variant(graph, workload.ranges(graph))
+    original = Subject(graph, workload.ranges(graph))
     tolerance = options.checks.tolerance_for(options.policy.targets.values())
     wide = options.policy.io != "convert"
     episodes, interface = workload.episodes, workload.interface
     scorer = Scorer(runner, episodes, options.checks, tolerance, wide=wide, interface=interface)
     judge = Judge(runner, scorer)
-    variants = [rewriter(original.ranges)]
+    subjects = [rewriter(original.ranges)]
     # Some models are chaotic even in float32, so that a rewrite alone makes them miss.
-    if variants[0].rewrites and options.policy.overrides.plan is None:
-        variants.append(original)
+    if subjects[0].rewrites and options.policy.overrides.plan is None:
+        subjects.append(original)
     refused = []
-    for variant in variants:
-        attempt = _Attempt(options, runner, workload, judge, measurer, variant)
+    for subject in subjects:
+        attempt = _Attempt(options, runner, workload, judge, measurer, subject)
         outcome = attempt.outcome(original, attempt.trials)
         if isinstance(outcome.refusal, NoGainError) and workload.given:
             outcome = attempt.outcome(original, lenient(attempt.trials), LENIENT)
@@ -88,7 +88,7 @@ def verdict(judge: Judge, plan: Plan, trials: Sequence[Trial]) -> Verification:
 
 
 class _Attempt:
-    """The conversion of one variant of the graph."""
+    """The conversion of one form of the graph."""
 
     def __init__(
         self,
@@ -97,18 +97,18 @@ class _Attempt:
         workload: Workload,
         judge: Judge,
         measurer: Measurer,
-        variant: Variant,
+        subject: Subject,
     ) -> None:
-        self.options, self.workload, self.judge, self.variant = options, workload, judge, variant
-        self.runner, self._measurer, planner = runner, measurer, variant.planner(options, measurer)
+        self.options, self.workload, self.judge, self.subject = options, workload, judge, subject
+        self.runner, self._measurer, planner = runner, measurer, subject.planner(options, measurer)
         self._planners = {planner.graph: planner}
         self._split = cache(self._planner_with)
-        self.units = Units(planner.plan(), planner.analysis.sizes, self._complete, variant.parts)
+        self.units = Units(planner.plan(), planner.analysis.sizes, self._complete, subject.parts)
         self.trials = self._trials(judge)
         options.progress("Verifying", 0, 1)
         self._measure_start()
 
-    def outcome(self, original: Variant, trials: list[Trial], *notes: str) -> Outcome:
+    def outcome(self, original: Subject, trials: list[Trial], *notes: str) -> Outcome:
         judge, policy = self.judge, self.options.policy
         plan = self._allocated(judge, trials)
         verification = verdict(judge, plan, trials)
@@ -119,7 +119,7 @@ class _Attempt:
         if self.options.checks.trace:
             errors = judge.local_errors(plan, worst)
             verification.trace = _trace(plan, planner.analysis.ranges, errors)
-        said = [*self.variant.notes, *self.workload.notes, *notes]
+        said = [*self.subject.notes, *self.workload.notes, *notes]
         said += self._state_advice(plan, planner)
         outcome = Outcome(original, planner, plan, verification, said)
         if not passed:
@@ -140,15 +140,15 @@ class _Attempt:
 
     def _complete(self, choices: Choices, splits: Splits) -> Plan:
         if not splits:
-            return self._planners[self.variant.graph].plan(choices)
+            return self._planners[self.subject.graph].plan(choices)
         planner = self._split(tuple(sorted(splits.items())))
         roots = {(v.kind, v.name, v.parameter): v.root for v in planner.graph.variables}
         same = ((roots.get((v.kind, v.name, v.parameter)), c) for v, c in choices.items())
         return planner.plan({root: choice for root, choice in same if root})
 
     def _planner_with(self, splits: tuple[tuple[str, int], ...]) -> Planner:
-        assert self.variant.split
-        planner = self.variant.split(dict(splits)).planner(self.options, self._measurer)
+        assert self.subject.split
+        planner = self.subject.split(dict(splits)).planner(self.options, self._measurer)
         return self._planners.setdefault(planner.graph, planner)
 
     def _measure_start(self) -> None:

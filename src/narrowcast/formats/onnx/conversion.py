@@ -56,7 +56,7 @@ def convert(source: Path | ModelProto, destination: Path | None, options: Option
 
         def open_runner() -> OnnxRunner:
             runner = cleanup.enter_context(closing(_runner(description, options)))
-            runner.variants = descriptions
+            runner.described = descriptions
             runner.prepare()
             return runner
 

@@ -12,7 +12,7 @@ from narrowcast.ir.graph import Graph
 from narrowcast.numeric.formats import FLOAT32, HALVES
 from narrowcast.options import Policy
 from narrowcast.planning.analysis import Range
-from narrowcast.verify.outcome import Variant
+from narrowcast.verify.outcome import Subject
 
 # The rewrites of one stage change different nodes. The next stage sees what they made.
 STAGES: tuple[tuple[Callable[[Draft], None], ...], ...] = (
@@ -28,9 +28,9 @@ def rewrite(
     policy: Policy,
     described: dict[Graph, Description],
     ranges: Mapping[str, Range],
-) -> Variant:
+) -> Subject:
     """`ranges` is empty if the model was not run. Each graph that is made joins `described`."""
-    variant = Variant(description.graph, ranges)
+    subject = Subject(description.graph, ranges)
     computes_narrow = DEVICES[policy.device].computes_narrow and not policy.weights_only
     trains = description.model.proto.training_info
     if policy.target_of(FLOAT32) in HALVES and computes_narrow and not trains:
@@ -40,22 +40,22 @@ def rewrite(
             for step in stage:
                 step(draft)
             draft = draft.finish() if len(draft.rewrites) > count else draft
-        variant = _variant(draft, notes, described)
-    made = {(rewrite.kind, rewrite.subject) for rewrite in variant.rewrites}
+        subject = _subject(draft, notes, described)
+    made = {(rewrite.kind, rewrite.subject) for rewrite in subject.rewrites}
     for wanted in policy.overrides.rewrites:
         if (wanted.kind, wanted.subject) not in made:
             raise InputError(
                 f"--plan has the rewrite {wanted.kind!r} at {wanted.subject!r}, which does not "
                 "apply here; a plan fits only the graph and the device that it was made for"
             )
-    return variant
+    return subject
 
 
-def _variant(draft: Draft, notes: list[str], described: dict[Graph, Description]) -> Variant:
-    def split(parts: Mapping[str, int]) -> Variant:
+def _subject(draft: Draft, notes: list[str], described: dict[Graph, Description]) -> Subject:
+    def split(parts: Mapping[str, int]) -> Subject:
         contractions.split(changed := draft.next_round(draft.description), parts)
-        return _variant(changed.finish(), notes, described)
+        return _subject(changed.finish(), notes, described)
 
     parts = partial(contractions.possible_parts, draft)
     described[draft.graph] = draft.description
-    return Variant(draft.graph, draft.ranges, tuple(draft.rewrites), notes, parts, split)
+    return Subject(draft.graph, draft.ranges, tuple(draft.rewrites), notes, parts, split)

@@ -64,7 +64,7 @@ def open_runner(source: Any, options: Options | None = None) -> OnnxRunner:
 
 
 class OnnxRunner:
-    """Close it after use. Plans may also be for rewritten copies of the model, in `variants`."""
+    """Close it after use. Plans may also be for rewritten copies of the model, in `described`."""
 
     method = "with 16-bit rounding emulated"
 
@@ -75,8 +75,8 @@ class OnnxRunner:
         self.output_kinds: dict[str, OutputKind] = {}
         self.device, checks = DEVICES[options.policy.device], options.checks
         self.provider = checks.provider and provider_named(checks.provider)
-        self.variants: Mapping[Graph, Description] = {self.graph: description}
-        self._source = cache(lambda graph: _Source(self.variants[graph]))
+        self.described: Mapping[Graph, Description] = {self.graph: description}
+        self._source = cache(lambda graph: _Source(self.described[graph]))
         libraries = checked_libraries(checks.libraries)
         self._cache, self._process = Cache(libraries), Process(libraries)
         self._loops = any(node.op == "Loop" for node in self.graph.nodes)
@@ -153,7 +153,7 @@ class OnnxRunner:
         for runner, side in ((before, as_it_is(before.graph)), (self, plan)):
             seconds.append(None)
             with suppress(CannotRun):
-                model = emit(runner.variants[side.graph], side)
+                model = emit(runner.described[side.graph], side)
                 fallbacks = self._process.load(model, self.provider)
                 types = {value.name: side.produced(value) for value in side.graph.inputs}
                 fed = {name: _fed(feeds[name], Type(f, f)) for name, f in types.items()}
