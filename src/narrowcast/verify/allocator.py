@@ -88,7 +88,13 @@ class _Allocator:
             else:
                 self._scale(units, energy / expected)
             attempts[trial] += 1
-            self.levels, _, _ = self._choose(units, CAUTION ** (attempts[trial] ** 2))
+            levels, _, _ = self._choose(units, CAUTION ** (attempts[trial] ** 2))
+            if levels == self.levels:  # the error shows only if several units are narrow together
+                nodes = [unit for unit in units if not unit.is_weight] or units
+                most = max(self.densities[unit] for unit in nodes)
+                widened = (unit for unit in nodes if self.densities[unit] >= most / 2)
+                levels = {**levels, **{unit: len(unit.options) - 1 for unit in widened}}
+            self.levels = levels
             plan = self.units.plan(self.levels)
             # What no measurement accounts for is chance, and only a far wider plan would lower it.
             margin = SLACK if self._estimate(units, self.levels) <= AIM**2 else MARGIN
